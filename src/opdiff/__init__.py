@@ -1,0 +1,58 @@
+"""Find the first wrong op between two PyTorch runs, and its source line."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opdiff._errors import OpdiffError, TraceError
+from opdiff._version import __version__
+
+if TYPE_CHECKING:
+    from opdiff._capture import Recording, record
+    from opdiff._findings import Finding
+    from opdiff._ops.registry import register_op
+    from opdiff._report import Report, check, compare
+    from opdiff._run import run
+    from opdiff._trace import Op, Trace
+    from opdiff._trace.reader import open
+
+__all__ = [
+    "Finding",
+    "Op",
+    "OpdiffError",
+    "Recording",
+    "Report",
+    "Trace",
+    "TraceError",
+    "__version__",
+    "check",
+    "compare",
+    "open",
+    "record",
+    "register_op",
+    "run",
+]
+
+# Imported on first use, so that `import opdiff` and `opdiff --help` do not import torch.
+_HOMES = {
+    "Finding": "_findings",
+    "Op": "_trace",
+    "Recording": "_capture",
+    "Report": "_report",
+    "Trace": "_trace",
+    "check": "_report",
+    "compare": "_report",
+    "open": "_trace.reader",
+    "record": "_capture",
+    "register_op": "_ops.registry",
+    "run": "_run",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'opdiff' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"opdiff.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

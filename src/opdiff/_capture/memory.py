@@ -1,0 +1,158 @@
+"""Follows the bytes of one storage: what was stored of it, and what is still uninitialised."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import xxhash
+
+from opdiff._devices.backend import host_bytes
+from opdiff._trace import schema
+from opdiff._trace.model import span
+from opdiff._trace.patches import make_patch
+from opdiff._trace.schema import NONE, Bytes
+from opdiff._trace.writer import Place, TraceWriter
+
+_PAGE = 1 << 16
+_SMALLEST_PATCHED = 1 << 12
+# Charged to each patch, so that a chain's length is bounded as well as its bytes.
+_PATCH_OVERHEAD = 1 << 10
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    size = tensor.element_size()
+    start = int(tensor.storage_offset()) * size
+    return start, start + span(tensor.shape, tensor.stride()) * size
+
+
+def _hash(data: Bytes) -> int:
+    return xxhash.xxh3_128_intdigest(data.data)
+
+
+def _page_hashes(data: Bytes) -> list[int]:
+    return [_hash(data[start : start + _PAGE]) for start in range(0, len(data), _PAGE)]
+
+
+class Memory:
+    """Methods take any tensor that lives in the storage, since holding one would keep it alive."""
+
+    def __init__(self, serial: int, size: int, origin: Place | None) -> None:
+        self.serial = serial
+        self.size = size
+        self.origin = origin
+        self.writer = NONE
+        self.buffer = NONE
+        self.values: dict[tuple[int, int], int] = {}  # the views seen since the last write
+        # False when every byte was written, True when none was, else True for each that was not.
+        self._unwritten: bool | npt.NDArray[np.bool_] = False
+        self._digest = 0
+        # Kept once a large storage is used in small parts, which then need not hash all of it.
+        self._pages: list[int] | None = None
+        self._patched_bytes = 0
+
+    def covered_by(self, tensor: torch.Tensor) -> bool:
+        return tensor.nbytes >= self.size and byte_range(tensor) == (0, self.size)
+
+    def allocate(self, tensor: torch.Tensor) -> None:
+        """Garbage is not stored, but is hashed, to notice a write from outside the dispatcher."""
+        self._unwritten = True
+        self._digest = _hash(self._read(tensor))
+
+    def store(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
+        data = self._read(tensor)
+        self._digest, self._pages, self._patched_bytes = _hash(data), None, 0
+        self.buffer = writer.buffer(data, self._digest) if len(data) else NONE
+
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        """Whether the bytes under the tensor differ from those last seen."""
+        start, end = self._whole_pages(*byte_range(tensor))
+        if self._pages is not None:
+            first = start // _PAGE
+            found = _page_hashes(host_bytes(tensor, start, end))
+            return found != self._pages[first : first + len(found)]
+        data = self._read(tensor)
+        if _hash(data) != self._digest:
+            return True
+        if (end - start) * 2 <= self.size and self.size > _PAGE:
+            self._pages = _page_hashes(data)
+        return False
+
+    def before_partial_write(
+        self, tensors: list[torch.Tensor], writer: TraceWriter
+    ) -> "Span | None":
+        """Keep the bytes that the write may change, if the storage is worth a patch."""
+        if self.size < _SMALLEST_PATCHED and self._unwritten is False:
+            return None
+        if self.buffer == NONE:
+            self.store(tensors[0], writer)
+        starts, ends = zip(*map(byte_range, tensors), strict=True)
+        return min(starts), host_bytes(tensors[0], min(starts), max(ends)).copy()
+
+    def store_change(self, tensor: torch.Tensor, before: "Span", writer: TraceWriter) -> None:
+        start, old = before
+        end = start + len(old)
+        patch = make_patch(old, host_bytes(tensor, start, end), start)
+        self._patched_bytes += len(patch) + _PATCH_OVERHEAD
+        if self._patched_bytes > self.size:
+            self.store(tensor, writer)
+            return
+        self.buffer = writer.patched_buffer(self.buffer, self.size, patch)
+        if self._pages is None:
+            self._digest = _hash(self._read(tensor))
+        else:
+            start, end = self._whole_pages(start, end)
+            found = _page_hashes(host_bytes(tensor, start, end))
+            self._pages[start // _PAGE : start // _PAGE + len(found)] = found
+
+    def mark_written(self, tensor: torch.Tensor | None) -> None:
+        """The tensor's elements are now initialised. None stands for the whole storage."""
+        if self._unwritten is False:
+            return
+        if tensor is None or self.covered_by(tensor):
+            self._unwritten = False
+            return
+        self._unwritten_under(tensor)[...] = False
+        if not self._unwritten_bytes().any():
+            self._unwritten = False
+
+    def mark_changed(self, tensor: torch.Tensor, before: "Span") -> None:
+        """After a scatter, the elements whose bytes changed are known to be initialised."""
+        if self._unwritten is False:
+            return
+        start, old = before
+        size = tensor.element_size()
+        changed = (old != host_bytes(tensor, start, start + len(old))).reshape(-1, size).any(axis=1)
+        self._unwritten_bytes()[start : start + len(old)] &= ~changed.repeat(size)
+
+    def mark_grown(self, previous: "Memory") -> None:
+        """A resize keeps the old bytes and adds uninitialised ones."""
+        self._unwritten = True
+        if kept := min(previous.size, self.size):
+            old = previous._unwritten
+            self._unwritten_bytes()[:kept] = old if isinstance(old, bool) else old[:kept]
+
+    def state_of(self, tensor: torch.Tensor) -> int:
+        if self._unwritten is False or not tensor.numel():
+            return schema.INITIALISED
+        if self._unwritten is True or (under := self._unwritten_under(tensor)).all():
+            return schema.UNINITIALISED
+        return schema.PARTLY_UNINITIALISED if under.any() else schema.INITIALISED
+
+    def _unwritten_bytes(self) -> npt.NDArray[np.bool_]:
+        if isinstance(self._unwritten, bool):
+            self._unwritten = np.full(self.size, self._unwritten)
+        return self._unwritten
+
+    def _unwritten_under(self, tensor: torch.Tensor) -> npt.NDArray[np.bool_]:
+        size = tensor.element_size()
+        strides = (*(stride * size for stride in tensor.stride()), 1)
+        first = self._unwritten_bytes()[byte_range(tensor)[0] :]
+        return np.lib.stride_tricks.as_strided(first, (*tensor.shape, size), strides)
+
+    def _whole_pages(self, start: int, end: int) -> tuple[int, int]:
+        return start - start % _PAGE, min(end + -end % _PAGE, self.size)
+
+    def _read(self, tensor: torch.Tensor) -> Bytes:
+        return host_bytes(tensor, 0, self.size) if self.size else np.empty(0, np.uint8)
+
+
+Span = tuple[int, Bytes]

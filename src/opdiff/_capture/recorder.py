@@ -1,0 +1,279 @@
+"""Writes one record per op: what it read, where it ran, and what it wrote."""
+
+import contextlib
+import dataclasses
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from opdiff._capture import autograd
+from opdiff._capture.modules import Modules
+from opdiff._capture.signatures import Signature
+from opdiff._capture.stacks import Stack, Stacks
+from opdiff._capture.steps import Steps
+from opdiff._capture.values import PendingWrite, Values
+from opdiff._devices.backend import rng_fingerprint
+from opdiff._devices.environment import describe_environment
+from opdiff._trace import schema
+from opdiff._trace.arguments import encode
+from opdiff._trace.schema import NONE
+from opdiff._trace.writer import Place, TraceWriter
+
+_PHASE_OF_ACTIVITY = {"recompute": "backward", "scaler step": "optimizer"}
+
+
+@dataclass(slots=True)
+class Call:
+    """An op whose inputs are recorded and which has yet to finish."""
+
+    signature: Signature
+    place: Place
+    stack: Stack
+    arguments: int
+    tensors: list[torch.Tensor]
+    inputs: list[int]
+    written: list[int]
+    pending: list[PendingWrite]
+    gradient_of: str | None
+    random_source: tuple[torch.device, torch.Generator | None] | None
+    rng: int | None
+
+
+class Correction(Protocol):
+    """Changes ops of a rerun, which it knows by their index in the first run's trace."""
+
+    def before(self, index: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments to use instead."""
+
+    def after(self, outputs: list[torch.Tensor]) -> None:
+        """May overwrite the outputs."""
+
+
+class Recorder:
+    """Shared by all recorded threads. Once `is_open` is false, it does nothing."""
+
+    def __init__(self, writer: TraceWriter, correction: Correction | None = None) -> None:
+        self.is_open = True
+        self.correction = correction
+        self.failure: str | None = None
+        self.modules = Modules()
+        self._writer = writer
+        self._lock = threading.RLock()
+        self._values = Values(writer)
+        self._stacks = Stacks(writer)
+        self._steps = Steps()
+        self._forward_sites = autograd.ForwardSites()
+        self._last_backward_site: dict[int, autograd.Site] = {}
+        self._last_place: dict[int, Place] = {}
+        self._json: dict[str, int] = {}
+        self._environment: dict[str, Any] = {}
+
+    @property
+    def next_index(self) -> int:
+        return self._writer.op_count
+
+    def begin(self, signature: Signature, arguments: dict[str, Any], thread: int) -> Call | None:
+        with self._bookkeeping():
+            if self.is_open:
+                return self._begin(signature, arguments, thread)
+        return None
+
+    def finish(self, call: Call, result: Any, *, raised: bool = False) -> None:
+        with self._bookkeeping():
+            if self.is_open:
+                self._finish(call, result, raised)
+
+    def end_step(self) -> None:
+        with self._bookkeeping():
+            if self.is_open:
+                self._steps.end()
+                self._writer.flush()
+
+    def note(self, topic: str, content: dict[str, Any]) -> None:
+        with self._bookkeeping():
+            if self.is_open:
+                self._writer.note(topic, content)
+
+    def label(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
+        with self._bookkeeping():
+            for name, tensor in tensors:
+                self._values.label(tensor, name)
+
+    def add_results(self, name: str, root: str, outputs: Any, thread: int) -> None:
+        # No op is being dispatched now, so the copy from a device must be hidden from the mode.
+        with self._bookkeeping(), torch._C._DisableTorchDispatch():
+            if self.is_open and (place := self._last_place.get(thread)):
+                for path, tensor in named_tensors(name, outputs):
+                    value = self._values.read(tensor, place)
+                    self._writer.result(path, self._writer.string(root), value, thread)
+
+    def close(self, error: str | None) -> None:
+        with self._bookkeeping():
+            if self.is_open:
+                self._note_environment()
+                self._writer.finish(error)
+                self.is_open = False
+
+    def disown(self) -> None:
+        """Stop without writing. The lock may have been held by a thread that a fork left behind."""
+        self.is_open = False
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        """A failure here may leave half a record, so the trace stops at its last whole block."""
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                yield
+            except BaseException as error:
+                self.is_open = False
+                self._writer.abandon()
+                if not isinstance(error, OSError):
+                    raise
+                self.failure = error.strerror or str(error)
+                warnings.warn(
+                    f"opdiff stopped recording: {self.failure}. The finished steps are readable.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+    def _begin(self, signature: Signature, arguments: dict[str, Any], thread: int) -> Call:
+        if not self._environment:
+            self._note_environment()
+        stack, node = self._stacks.current(), autograd.running_node()
+        leaf = autograd.accumulated_leaf(node)
+        place = self._last_place[thread] = self._place(stack, node, leaf is not None, thread)
+        tensors: list[torch.Tensor] = []
+        written: list[int] = []
+        encoded = {}
+        written_names = signature.written_names(arguments)
+        for name, argument in arguments.items():
+            first = len(tensors)
+            encoded[name] = encode(argument, tensors)
+            if name in written_names:
+                written += range(first, len(tensors))
+        inputs = [self._values.read(t, place, for_view=signature.views) for t in tensors]
+        random_source = _random_source(arguments, tensors) if signature.may_draw else None
+        return Call(
+            signature=signature,
+            place=place,
+            stack=stack,
+            arguments=self._intern(encoded),
+            tensors=tensors,
+            inputs=inputs,
+            written=written,
+            pending=self._values.prepare([tensors[at] for at in written], signature.scatters),
+            gradient_of=None if leaf is None else self._values.label_of(leaf),
+            random_source=random_source,
+            rng=rng_fingerprint(*random_source) if random_source else None,
+        )
+
+    def _place(self, stack: Stack, node: Any, accumulates: bool, thread: int) -> Place:
+        site = None
+        phase = _PHASE_OF_ACTIVITY.get(stack.activity, stack.activity)
+        if node is not None and phase != "optimizer":
+            phase = "backward"
+            if accumulates:  # no forward op made this node; it follows the gradient's own op
+                site = self._last_backward_site.get(thread)
+            elif stack.activity != "recompute" and (site := self._forward_sites.site_of(node)):
+                self._last_backward_site[thread] = site
+        if site is None:
+            root, module = map(self._writer.string, self.modules.current)
+            site = autograd.Site(root, module, stack.number, NONE)
+        step, phase_number = self._steps.admit(phase), schema.PHASES.index(phase)
+        return Place(thread, step, phase_number, *site[:3], stack.number, site.op)
+
+    def _finish(self, call: Call, result: Any, raised: bool) -> None:
+        signature, place, writer = call.signature, call.place, self._writer
+        tensors: list[torch.Tensor] = []
+        returned = encode(result, tensors)
+        position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
+        written = []
+        for at in call.written:
+            if id(call.tensors[at]) not in position_of:
+                position_of[id(call.tensors[at])] = len(tensors)
+                tensors.append(call.tensors[at])
+            written.append([at, position_of[id(call.tensors[at])]])
+        if self.correction and not raised:
+            self.correction.after(tensors)
+        for write in call.pending:
+            self._values.commit(write, place, signature.scatters)
+        outputs = [
+            self._values.output(t, place, allocates=signature.allocates, views=signature.views)
+            for t in tensors
+        ]
+        self._claim_nodes(call)
+        identity = writer.string(signature.name), writer.string(signature.overload)
+        writer.op(
+            (*identity, schema.KINDS.index(signature.kind)),
+            place,
+            call.arguments,
+            self._intern({"returned": returned, "written": written}),
+            call.inputs,
+            outputs,
+            schema.RAISED * raised | schema.DREW_RANDOM * _drew_random(call),
+            call.rng or 0,
+        )
+        if call.gradient_of is not None and outputs:
+            name = f"gradient of {call.gradient_of or 'a leaf tensor'}"
+            writer.result(name, place.root, outputs[0], place.thread)
+        if call.stack.activity == "scaler step":  # ends the step even if the optimizer is skipped
+            self.end_step()
+
+    def _claim_nodes(self, call: Call) -> None:
+        place = call.place
+        forward = self._writer.op_count if place.forward == NONE else place.forward
+        written = (call.tensors[at] for at in call.written)
+        rebases = torch.is_grad_enabled() and any(t._is_view() for t in written)
+        rebases = rebases and any(tensor.requires_grad for tensor in call.tensors)
+        site = autograd.Site(place.root, place.module, place.site, forward)
+        self._forward_sites.claim(site, rebases)
+
+    def _intern(self, data: Any) -> int:
+        key = repr(data)  # several times quicker than making the JSON
+        if (number := self._json.get(key)) is None:
+            number = self._json[key] = self._writer.json(data)
+        return number
+
+    def _note_environment(self) -> None:
+        """At the first op and again at the end, since a script sets its flags as it goes."""
+        if (environment := describe_environment()) != self._environment:
+            self._environment = environment
+            self._writer.note("environment", environment)
+
+
+def _random_source(
+    arguments: dict[str, Any], tensors: list[torch.Tensor]
+) -> tuple[torch.device, torch.Generator | None]:
+    device = arguments.get("device")
+    if not isinstance(device, torch.device):
+        device = tensors[0].device if tensors else torch.device("cpu")
+    generator = arguments.get("generator")
+    return device, generator if isinstance(generator, torch.Generator) else None
+
+
+def _drew_random(call: Call) -> bool:
+    """Attention without dropout is tagged as random, and a custom op that draws is not."""
+    if call.random_source is None or call.rng is None:
+        return call.signature.seeded
+    return rng_fingerprint(*call.random_source) != call.rng
+
+
+def named_tensors(name: str, item: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    members: Any = ()
+    if isinstance(item, torch.Tensor):
+        yield name, item
+    elif isinstance(item, Mapping):
+        members = ((f"{name}.{key}", member) for key, member in item.items())
+    elif isinstance(item, list | tuple):
+        members = ((f"{name}[{place}]", member) for place, member in enumerate(item))
+    elif dataclasses.is_dataclass(item):
+        members = (
+            (f"{name}.{f.name}", getattr(item, f.name, None)) for f in dataclasses.fields(item)
+        )
+    for path, member in members if depth < 6 else ():
+        yield from named_tensors(path, member, depth + 1)

@@ -1,0 +1,118 @@
+"""The public context manager."""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from opdiff._capture.hooks import attached
+from opdiff._capture.recorder import Correction, Recorder
+from opdiff._errors import OpdiffError
+from opdiff._trace.writer import TraceWriter
+
+
+class Recording:
+    """A recording of the ops that run inside a `with` block. Get one from `opdiff.record`."""
+
+    _active: "Recording | None" = None
+    _activation = threading.Lock()
+
+    def __init__(self, path: Path, overwrite: bool, correction: Correction | None = None) -> None:
+        self.path = path
+        self._overwrite = overwrite
+        self._correction = correction
+        self._recorder: Recorder | None = None
+        self._hooks = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with Recording._activation:
+            if Recording._active is not None:
+                raise OpdiffError(
+                    f"Cannot record to {self.path}: a recording to {Recording._active.path} is "
+                    "already active, and only one can be at a time."
+                )
+            self._recorder = Recorder(TraceWriter(self.path, self._overwrite), self._correction)
+            self._hooks.enter_context(attached(self._recorder))
+            Recording._active = self
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self._hooks.close()
+            if self._recorder and self._recorder.is_open:
+                self._recorder.close(_describe(error))
+        finally:
+            if Recording._active is self:
+                Recording._active = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why recording stopped before the program did, such as a full disk."""
+        return self._recorder.failure if self._recorder else None
+
+    def step(self) -> None:
+        """End a step. It is then on disk, and survives `kill -9`. An optimizer's step does this."""
+        if self._recorder is None:
+            raise OpdiffError("The recording has not begun: use `with opdiff.record(...)`.")
+        self._recorder.end_step()
+
+
+def recorder_of(recording: Recording) -> Recorder:
+    """For opdiff's own runners, which add results and notes."""
+    assert recording._recorder is not None
+    return recording._recorder
+
+
+def _describe(error: BaseException | None) -> str | None:
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return None
+    return f"it raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+
+
+def _leave_the_trace_to_the_parent() -> None:
+    """A forked child, such as a DataLoader worker, inherits the mode and the file."""
+    Recording._activation = threading.Lock()
+    if Recording._active and Recording._active._recorder:
+        Recording._active._recorder.disown()
+    Recording._active = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_trace_to_the_parent)
+
+
+def check_options(level: str, sync_rng: bool) -> None:
+    if level == "sketch" or sync_rng:
+        option = "sync_rng" if sync_rng else "The level 'sketch'"
+        raise OpdiffError(f"{option} is not available in this version of opdiff.")
+    if level != "full":
+        raise OpdiffError(f"Unknown level {level!r}. Use 'full'.")
+
+
+def record(
+    path: str | os.PathLike[str],
+    level: str = "full",
+    sync_rng: bool = False,
+    overwrite: bool = False,
+) -> Recording:
+    """Record every op that runs inside the `with` block, and its tensors, into one HDF5 file.
+
+    Args:
+        path: the trace to write.
+        level: "full" stores every tensor. It is the only level in this version.
+        sync_rng: not available in this version.
+        overwrite: replace `path` if it exists.
+
+    Example:
+        with opdiff.record("run.h5"):
+            model(x).sum().backward()
+    """
+    check_options(level, sync_rng)
+    return Recording(Path(path), overwrite)

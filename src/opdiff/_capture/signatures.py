@@ -1,0 +1,77 @@
+"""What the recorder needs to know about an op before it runs, worked out once per overload."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdiff._ops import tables
+from opdiff._ops.traits import functional_name
+
+_ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
+_TRAINING_FLAGS = ("training", "use_input_stats")
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    name: str
+    overload: str = "default"
+    kind: str = "op"
+    parameters: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, Any], ...] = ()
+    writes: tuple[str, ...] = ()
+    views: bool = False
+    allocates: bool = False
+    scatters: bool = False
+    seeded: bool = False
+    may_draw: bool = True
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name, in the schema's order, with defaults filled in."""
+        if not self.parameters:
+            return {f"arg{place}": item for place, item in enumerate(args)} | kwargs
+        given = dict(self.defaults) | dict(zip(self.parameters, args, strict=False)) | kwargs
+        return {name: given[name] for name in self.parameters if name in given}
+
+    def written_names(self, arguments: dict[str, Any]) -> tuple[str, ...]:
+        undeclared = tables.UNDECLARED_WRITES.get(self.name, ())
+        if undeclared and all(arguments.get(flag, True) for flag in _TRAINING_FLAGS):
+            return self.writes + undeclared
+        return self.writes
+
+
+@functools.cache
+def signature_of(func: Any) -> Signature | None:
+    """None for an op that is not worth a record."""
+    if isinstance(func, torch._ops.HigherOrderOperator):
+        return Signature(f"higher_order.{func.name()}")
+    if func.namespace in tables.UNRECORDED_NAMESPACES:
+        return None
+    schema = func._schema
+    name = schema.name.replace("::", ".")
+    only_metadata = torch.Tag.inplace_view in func.tags or name in (
+        "aten.set_",
+        "aten.record_stream",
+    )
+    seeded = torch.Tag.nondeterministic_seeded in func.tags
+    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    # A composite such as `to` or `reshape` may alias its input, or may return a copy.
+    may_copy = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return Signature(
+        name=name,
+        overload=schema.overload_name or "default",
+        kind="collective" if func.namespace in tables.COLLECTIVE_NAMESPACES else "op",
+        parameters=tuple(a.name for a in schema.arguments),
+        defaults=tuple(
+            (a.name, a.default_value)
+            for a in schema.arguments
+            if a.has_default_value() and not any(t in str(a.real_type) for t in _ENUM_TYPES)
+        ),
+        writes=() if only_metadata else tuple(written),
+        views=only_metadata or (func.is_view and not may_copy),
+        allocates=functional_name(name) in tables.ALLOCATIONS,
+        scatters=functional_name(name) in tables.SCATTERS,
+        seeded=seeded,
+        may_draw=seeded or func.namespace != "aten",
+    )

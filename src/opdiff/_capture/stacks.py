@@ -1,0 +1,104 @@
+"""Captures the Python stack of an op, and what that stack says about the phase of training."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from opdiff._devices.backend import backend_code
+from opdiff._trace import Frame
+from opdiff._trace.writer import TraceWriter
+
+_OPDIFF = Path(__file__).resolve().parent.parent
+_TORCH = Path(torch.__file__).resolve().parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_LONGEST_LINE = 400
+_AROUND_THE_MODE = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
+
+# The innermost of these functions on a stack decides what its ops belong to.
+_ACTIVITIES = {
+    ("torch/autograd/__init__.py", "backward"): "backward",
+    ("torch/autograd/__init__.py", "grad"): "backward",
+    ("torch/utils/checkpoint.py", "backward"): "recompute",
+    ("torch/utils/checkpoint.py", "recompute_fn"): "recompute",
+    ("torch/optim/optimizer.py", "wrapper"): "optimizer",
+    ("torch/optim/optimizer.py", "zero_grad"): "optimizer",
+    ("torch/nn/modules/module.py", "zero_grad"): "optimizer",
+    ("torch/nn/utils/clip_grad.py", "_no_grad_wrapper"): "optimizer",
+    ("torch/amp/grad_scaler.py", "unscale_"): "optimizer",
+    ("torch/amp/grad_scaler.py", "update"): "optimizer",
+    ("torch/amp/grad_scaler.py", "step"): "optimizer",
+    ("torch/amp/grad_scaler.py", "_maybe_opt_step"): "scaler step",
+    ("opdiff/_capture/steps.py", "optimizer_closure"): "forward",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    number: int
+    activity: str
+
+
+class Stacks:
+    def __init__(self, writer: TraceWriter) -> None:
+        self._writer = writer
+        self._folder = Path.cwd().resolve()
+        self._known: dict[tuple[int, ...], Stack] = {}
+        self._code_in_use: dict[int, Any] = {}  # held, so that no id in a key is reused
+        self._files: dict[tuple[str, Path | None], tuple[str, str | None]] = {}
+
+    def current(self) -> Stack:
+        key: list[int] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            key += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        if (stack := self._known.get(whole := tuple(key))) is None:
+            stack = self._known[whole] = self._describe(sys._getframe(1))
+        return stack
+
+    def _describe(self, frame: FrameType | None) -> Stack:
+        frames: list[Frame] = []
+        activity = None
+        backend = backend_code()
+        while frame is not None:
+            code = self._code_in_use[id(frame.f_code)] = frame.f_code
+            if (code.co_filename, backend) not in self._files:
+                linecache.checkcache(code.co_filename)
+                self._files[code.co_filename, backend] = self._locate(code.co_filename, backend)
+            file, role = self._files[code.co_filename, backend]
+            activity = activity or _ACTIVITIES.get((file, code.co_name))
+            if role is not None and (frames or file not in _AROUND_THE_MODE):
+                line = frame.f_lineno or 0
+                text = linecache.getline(code.co_filename, line, frame.f_globals).strip()
+                frames.append(Frame(file, line, code.co_name, text[:_LONGEST_LINE], role))
+            frame = frame.f_back
+        return Stack(self._writer.stack(frames[::-1]), activity or "forward")
+
+    def _locate(self, filename: str, backend: Path | None) -> tuple[str, str | None]:
+        """A file's name without the install folder, and its role. opdiff's own files have none."""
+        if filename.startswith("<"):
+            return filename, "library" if filename.startswith(("<frozen", "<eval_with")) else "user"
+        path = Path(os.path.realpath(filename))
+        if path.is_relative_to(_OPDIFF):
+            role = "user" if path.is_relative_to(_OPDIFF / "_demo" / "model.py") else None
+            return path.relative_to(_OPDIFF.parent).as_posix(), role
+        if path.is_relative_to(_TORCH):
+            return path.relative_to(_TORCH.parent).as_posix(), "library"
+        in_backend = backend is not None and path.is_relative_to(backend.resolve())
+        for depth, part in reversed(list(enumerate(path.parts, 1))):
+            if part in _PACKAGE_FOLDERS:
+                return "/".join(path.parts[depth:]), "library" if in_backend else "package"
+        if path.is_relative_to(_STANDARD_LIBRARY):
+            return path.relative_to(_STANDARD_LIBRARY).as_posix(), "library"
+        if path.parent == Path(sysconfig.get_path("scripts")).resolve() and not path.suffix:
+            return path.name, "library"  # a launcher, such as `opdiff` or `pytest`
+        shown = path.relative_to(self._folder) if path.is_relative_to(self._folder) else path
+        return shown.as_posix(), "library" if in_backend else "user"

@@ -1,0 +1,208 @@
+"""Gives each tensor that an op reads or writes a row in the values table."""
+
+import functools
+import itertools
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdiff._capture.memory import Memory, Span, byte_range
+from opdiff._devices.backend import describe_device
+from opdiff._trace import Layout, schema
+from opdiff._trace.schema import NONE
+from opdiff._trace.writer import Place, TraceWriter
+
+OPAQUE_WRITE = "opdiff.opaque_write"
+# A view reads no elements, so it is not worth hashing more than this to check its input.
+_LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
+
+
+def _skip_reason(tensor: torch.Tensor) -> str | None:
+    """Why the tensor's elements cannot be stored, or None if they can."""
+    if tensor.is_nested:
+        return "nested tensor"
+    if tensor.layout != torch.strided:
+        return "mkldnn tensor" if tensor.is_mkldnn else "sparse tensor"
+    if tensor.is_quantized:
+        return "quantized tensor"
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return f"tensor subclass {type(tensor).__name__}"
+    if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+        return "tensor without data"
+    if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
+        return "tensor without data"  # FSDP frees the storage under a live parameter
+    return None
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What is known of a live storage."""
+
+    reference: Any
+    memory: Memory | None = None
+    label: str = ""
+
+
+@dataclass(slots=True)
+class PendingWrite:
+    """The tensors of one storage that an op is about to write."""
+
+    tensors: list[torch.Tensor]
+    before: Span | None
+
+
+class Values:
+    def __init__(self, writer: TraceWriter) -> None:
+        self._writer = writer
+        self._entries: dict[int, _Entry] = {}
+        self._serials = itertools.count()
+        self._layouts: dict[tuple[Any, ...], int] = {}
+        self._devices: set[torch.device] = set()
+
+    def label(self, tensor: torch.Tensor, name: str) -> None:
+        if not _skip_reason(tensor):
+            entry = self._entry(tensor)
+            entry.label = entry.label or name
+
+    def label_of(self, tensor: torch.Tensor) -> str:
+        return "" if _skip_reason(tensor) else self._entry(tensor).label
+
+    def read(self, tensor: torch.Tensor, place: Place, *, for_view: bool = False) -> int:
+        """The value that the tensor has now."""
+        if reason := _skip_reason(tensor):
+            return self._skipped(tensor, reason, NONE)
+        memory = self._entry(tensor).memory
+        if memory is None or memory.size != tensor.untyped_storage().nbytes():
+            memory = self._adopt(tensor, None)
+            memory.store(tensor, self._writer)
+        elif for_view and memory.size > _LARGEST_CHECKED_FOR_A_VIEW:
+            pass
+        elif tensor.numel() and memory.has_changed(tensor):
+            memory = self._changed_from_outside(tensor, memory, place)
+        return self._value(tensor, memory, NONE)
+
+    def prepare(self, written: list[torch.Tensor], scatters: bool) -> list[PendingWrite]:
+        by_storage = defaultdict(list)
+        for tensor in written:
+            if not _skip_reason(tensor):
+                by_storage[tensor.untyped_storage()._cdata].append(tensor)
+        pending = []
+        for tensors in by_storage.values():
+            memory = self._entry(tensors[0]).memory
+            parts = [tensor for tensor in tensors if tensor.numel()]
+            before = None
+            if memory and parts and (scatters or not any(map(memory.covered_by, parts))):
+                before = memory.before_partial_write(parts, self._writer)
+            pending.append(PendingWrite(tensors, before))
+        return pending
+
+    def commit(self, write: PendingWrite, place: Place, scatters: bool) -> None:
+        """Store what the op now being recorded did to one of its arguments' storages."""
+        tensor = write.tensors[0]
+        if _skip_reason(tensor):
+            return
+        memory = self._entry(tensor).memory
+        before = write.before
+        if memory is None or memory.size != tensor.untyped_storage().nbytes():  # a resized out=
+            memory, before = self._adopt(tensor, place), None
+        memory.writer, memory.values = self._writer.op_count, {}
+        if before is None:
+            memory.store(tensor, self._writer)
+        else:
+            memory.store_change(tensor, before, self._writer)
+        if scatters and before is not None:
+            memory.mark_changed(tensor, before)
+        else:
+            for written in write.tensors:
+                memory.mark_written(written)
+
+    def output(self, tensor: torch.Tensor, place: Place, *, allocates: bool, views: bool) -> int:
+        """The value of an output of the op now being recorded."""
+        index = self._writer.op_count
+        if reason := _skip_reason(tensor):
+            return self._skipped(tensor, reason, index, wrote=not views)
+        memory = previous = self._entry(tensor).memory
+        if memory is None or memory.size != tensor.untyped_storage().nbytes():
+            # A view of unknown memory, as `set_` makes of a DataLoader's batch, is outside data.
+            outside = views and not allocates
+            memory = self._adopt(tensor, None if outside else place)
+            memory.writer = NONE if outside else index
+            if allocates and not (previous and previous.buffer != NONE):
+                memory.allocate(tensor)
+            else:
+                memory.store(tensor, self._writer)
+                if allocates and previous:
+                    memory.mark_grown(previous)
+        return self._value(tensor, memory, index)
+
+    def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
+        """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
+        if memory.origin is None and memory.writer == NONE:
+            memory = self._adopt(tensor, None)
+            memory.store(tensor, self._writer)
+            return memory
+        whole = tensor
+        if not memory.covered_by(tensor):
+            whole = tensor.detach().as_strided((memory.size // tensor.element_size(),), (1,), 0)
+        writer = self._writer
+        before = self._value(whole, memory, NONE)
+        memory.writer, memory.values = writer.op_count, {}
+        memory.store(tensor, writer)
+        memory.mark_written(None)
+        writer.op(
+            (writer.string(OPAQUE_WRITE), writer.string("default"), schema.KINDS.index("opaque")),
+            (memory.origin or place)._replace(thread=place.thread, step=place.step),
+            writer.json({"self": {"tensor": 0}}),
+            writer.json({"returned": {"tensor": 0}, "written": [[0, 0]]}),
+            [before],
+            [self._value(whole, memory, writer.op_count)],
+        )
+        return memory
+
+    def _entry(self, tensor: torch.Tensor) -> _Entry:
+        storage = tensor.untyped_storage()
+        key = storage._cdata
+        if (entry := self._entries.get(key)) is None:
+            # torch keeps this Python object alive for exactly as long as the storage itself.
+            forget = functools.partial(self._entries.pop, key)
+            entry = self._entries[key] = _Entry(weakref.ref(storage, forget))
+        return entry
+
+    def _adopt(self, tensor: torch.Tensor, origin: Place | None) -> Memory:
+        memory = Memory(next(self._serials), tensor.untyped_storage().nbytes(), origin)
+        self._entry(tensor).memory = memory
+        return memory
+
+    def _value(self, tensor: torch.Tensor, memory: Memory, producer: int) -> int:
+        geometry = self._layout(tensor), int(tensor.storage_offset())
+        if (serial := memory.values.get(geometry)) is None:
+            label = self._writer.string(self._entry(tensor).label)
+            where = memory.buffer, memory.serial, memory.writer, producer
+            serial = self._writer.value(*geometry, *where, label, memory.state_of(tensor))
+            memory.values[geometry] = serial
+        return serial
+
+    def _layout(self, tensor: torch.Tensor) -> int:
+        dtype, shape, strides, device = tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+        flags = tensor.is_conj(), tensor.is_neg()
+        if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
+            layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
+            number = self._layouts[key] = self._writer.layout(layout)
+            if device not in self._devices:
+                self._devices.add(device)
+                self._writer.note("environment", {f"device {device}": describe_device(device)})
+        return number
+
+    def _skipped(
+        self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False
+    ) -> int:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        layout = self._writer.layout(
+            Layout(tensor.dtype, shape, (), str(tensor.device), skipped=reason)
+        )
+        writer = producer if wrote else NONE
+        storage = next(self._serials)
+        return self._writer.value(layout, 0, NONE, storage, writer, producer, 0, schema.INITIALISED)

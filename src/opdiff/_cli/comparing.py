@@ -1,0 +1,187 @@
+"""The commands that end in a report: `compare`, `run`, `check` and `demo`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+from typer import Argument, Option
+
+from opdiff._cli import options
+from opdiff._cli.terminal import print_lines, print_report, progress_bar
+from opdiff._errors import OpdiffError
+
+if TYPE_CHECKING:
+    from opdiff._report import Report
+
+_STATUS = {"match": 0, "diverged": 1, "inconclusive": 2}
+_STANDARD_OUTPUT = Path("-")
+
+
+def compare(
+    reference: Annotated[Path, Argument(help="The trace that you trust more.")],
+    candidate: Annotated[Path, Argument(help="The trace under suspicion.")],
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    json_file: options.JsonFile = None,
+    list_ops: options.ListOps = False,
+    imports: options.Imports = None,
+) -> None:
+    """Compare two traces, and name the first wrong op.
+
+    With no tolerance, each op that differs is replayed in float64 from its own inputs, which tells
+    a wrong op from rounding noise, and says which side is wrong.
+
+    \b
+      opdiff compare cuda.h5 npu.h5
+      opdiff compare before.h5 after.h5 --rtol 1e-3 --atol 1e-5
+    """
+    from opdiff._judge.metrics import Tolerance
+    from opdiff._report.comparing import compare_files
+
+    _prepare(json_file, imports)
+    with progress_bar() as progress:
+        report = compare_files(reference, candidate, Tolerance(rtol, atol), progress)
+    _conclude(report, json_file, list_ops)
+
+
+def run(
+    program: Annotated[
+        str,
+        Argument(
+            metavar="FILE.py:FUNCTION",
+            help="FUNCTION returns (model, args) or (model, args, kwargs). A plain script works too.",
+        ),
+    ],
+    reference: Annotated[str, Option(metavar="TARGET", help="The side that you trust more.")],
+    candidate: Annotated[str, Option(metavar="TARGET", help="The side under suspicion.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGS...]", help="Passed to a script.")
+    ] = None,
+    backward: options.Backward = False,
+    cotangent: options.Cotangent = "ones",
+    confirm: Annotated[
+        bool,
+        Option(
+            "--confirm",
+            help="Rerun with only the culprit corrected, to see if the divergence goes.",
+        ),
+    ] = False,
+    keep: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Keep both traces here. On a divergence they are always kept."),
+    ] = None,
+    overwrite: options.Overwrite = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    json_file: options.JsonFile = None,
+    list_ops: options.ListOps = False,
+    imports: options.Imports = None,
+) -> None:
+    """Record one model on two targets, and compare.
+
+    \b
+      opdiff run model.py:build --reference cpu+fp64 --candidate cuda --backward
+    """
+    from opdiff._judge.metrics import Tolerance
+    from opdiff._run.pair import Options, find_program, run_program
+
+    found = find_program(program, arguments or ())
+    _prepare(json_file, imports)
+    chosen = Options(
+        backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm, tuple(imports or ())
+    )
+    with progress_bar() as progress:
+        report = run_program(found, reference, candidate, chosen, progress)
+    kept = (
+        [f"  Traces kept: {', '.join(map(str, report.traces.values()))}"] if report.traces else []
+    )
+    _conclude(report, json_file, list_ops, kept)
+
+
+run.__doc__ = f"{run.__doc__}\n" + "\n".join(f"    {line}" for line in options.TARGETS.splitlines())
+
+
+def check(
+    trace: Annotated[Path, Argument(help="The trace to judge.")],
+    on: Annotated[
+        str | None,
+        Option(
+            metavar="TARGET", help="Run each op there, from its recorded inputs, and judge that."
+        ),
+    ] = None,
+    json_file: options.JsonFile = None,
+    imports: options.Imports = None,
+) -> None:
+    """Judge one trace: each op against float64.
+
+    \b
+      opdiff check npu.h5
+      opdiff check cpu.h5 --on cuda      test a device without the model's code
+    """
+    from opdiff._report.comparing import check_file
+
+    _prepare(json_file, imports)
+    with progress_bar() as progress:
+        report = check_file(trace, on, progress)
+    _conclude(report, json_file, list_ops=False)
+
+
+def demo() -> None:
+    """Find a real float16 bug in a built-in model."""
+    print_lines([
+        "A small language model gives other logits in float16 than in float32, with no NaN in them.",
+        "Recording it both ways, as `opdiff run model.py:build --reference cpu --candidate cpu+fp16`.",
+        "",
+    ])  # fmt: skip
+    from opdiff._run.loading import Function
+    from opdiff._run.pair import Options, run_program
+
+    with progress_bar() as progress:
+        report = run_program(
+            Function("opdiff._demo.model", "build"), "cpu", "cpu+fp16", Options(), progress
+        )
+    print_report(str(report))
+
+
+def _prepare(json_file: Path | None, imports: list[str] | None) -> None:
+    """A comparison can take minutes, so find out first whether its report can be written."""
+    from opdiff._trace.files import is_trace
+
+    if json_file not in (None, _STANDARD_OUTPUT) and json_file:
+        if os.path.isdir(json_file):  # noqa: PTH112  (`Path.is_dir` raises on a name too long)
+            raise OpdiffError(f"{json_file} is a folder. Give --json the name of a file.")
+        if json_file.suffix in (".h5", ".py") or is_trace(json_file):
+            raise OpdiffError(
+                f"--json would overwrite {json_file}. Give it a name like report.json."
+            )
+        if not os.path.isdir(json_file.parent):  # noqa: PTH112
+            raise OpdiffError(
+                f"{json_file} cannot be written: there is no folder {json_file.parent}."
+            )
+    for name in imports or ():
+        from opdiff._run.loading import load
+
+        load(name)
+
+
+def _conclude(
+    report: "Report", json_file: Path | None, list_ops: bool, closing: list[str] | None = None
+) -> NoReturn:
+    from opdiff._report.screen import difference_table
+
+    data = report.to_dict() if json_file or list_ops else {}
+    text = json.dumps(data, indent=1, allow_nan=False)
+    if json_file == _STANDARD_OUTPUT:
+        print_lines([text])
+        sys.exit(_STATUS[report.verdict])
+    if list_ops:
+        print_lines([*difference_table(data["differences"]), ""])
+    print_report("\n".join([str(report), *(closing or ())]))
+    if json_file:
+        try:
+            json_file.write_text(text + "\n")
+        except OSError as error:
+            raise OpdiffError(f"{json_file} cannot be written: {error.strerror}.") from None
+    sys.exit(_STATUS[report.verdict])

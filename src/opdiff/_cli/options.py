@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+TARGETS = """\b
+A TARGET is a torch device, then modifiers joined by +:
+  fp64 fp32 fp16 bf16            cast the model and its float inputs
+  autocast-fp16 autocast-bf16    run the forward pass under autocast
+  channels_last no-mkldnn sdpa-math tf32
+For example: cpu+fp64, cuda:1, npu+autocast-bf16.
+"""
+
+Rtol = Annotated[
+    float | None,
+    Option(
+        metavar="R", help="Name the first op outside torch.isclose with this relative tolerance."
+    ),
+]
+Atol = Annotated[float | None, Option(metavar="A", help="The same, with this absolute tolerance.")]
+JsonFile = Annotated[
+    Path | None,
+    Option(
+        "--json",
+        metavar="FILE",
+        help="Also write the full report as JSON. With -, write only that, to standard output.",
+    ),
+]
+ListOps = Annotated[bool, Option("--ops", help="Also list the errors of every op that differs.")]
+Backward = Annotated[
+    bool,
+    Option(
+        "--backward", help="Also differentiate the output's .loss, or else the sum of the outputs."
+    ),
+]
+Cotangent = Annotated[
+    str,
+    Option(
+        metavar="ones|random", help="Weights for that sum. Use random where it has a zero gradient."
+    ),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
+Imports = Annotated[
+    list[str] | None,
+    Option(
+        "--import",
+        metavar="FILE.py|MODULE",
+        help="Import this first, to register ops or a device. May be repeated.",
+    ),
+]

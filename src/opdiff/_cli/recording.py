@@ -1,0 +1,72 @@
+"""`opdiff record`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opdiff._cli import options
+from opdiff._errors import OpdiffError
+
+
+def record(
+    program: Annotated[
+        str,
+        Argument(
+            metavar="SCRIPT", help="A script, a module with -m, or FILE.py:FUNCTION with --target."
+        ),
+    ],
+    output: Annotated[Path, Option("-o", "--output", metavar="TRACE", help="The trace to write.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[ARGS]...", help="Passed to the script.")
+    ] = None,
+    module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
+    target: Annotated[
+        str | None,
+        Option(
+            "--target", metavar="TARGET", help="Where and how to run it. See `opdiff run --help`."
+        ),
+    ] = None,
+    backward: options.Backward = False,
+    cotangent: options.Cotangent = "ones",
+    level: Annotated[str, Option(metavar="full", help="What to store: every tensor.")] = "full",
+    sync_rng: Annotated[bool, Option("--sync-rng", hidden=True)] = False,
+    overwrite: options.Overwrite = False,
+    imports: options.Imports = None,
+) -> None:
+    """Run an unmodified script, and record its ops.
+
+    Everything after SCRIPT is the script's, and the exit status is the script's too.
+
+    \b
+      opdiff record -o run.h5 train.py --steps 3
+      opdiff record -o run.h5 -m package.train
+      opdiff record -o cuda.h5 --target cuda --backward model.py:build
+    """
+    from opdiff._capture.recording import check_options
+    from opdiff._devices.targets import parse_target
+    from opdiff._run.job import Job
+    from opdiff._run.pair import check_program, find_program
+    from opdiff._run.scripts import Script
+    from opdiff._trace.writer import check_destination
+
+    check_options(level, sync_rng)
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise OpdiffError("Under torchrun, call opdiff.record with one path per rank.")
+    given = tuple(arguments or ())
+    found = Script(program, given, is_module=True) if module else find_program(program, given)
+    where = None if target is None and isinstance(found, Script) else parse_target(target or "cpu")
+    check_program(found, where, backward, cotangent)
+    if output.suffix == ".py":
+        raise OpdiffError(
+            f"{output} looks like a script. Give -o the name of a trace, such as run.h5."
+        )
+    check_destination(output, overwrite)
+    job = Job(found, where, output, overwrite, backward, cotangent, tuple(imports or ()))
+    process = os.getpid()
+    status = job.record()
+    if sys.stderr.isatty() and os.getpid() == process:
+        print(f"opdiff: recorded {output}", file=sys.stderr)
+    sys.exit(status)

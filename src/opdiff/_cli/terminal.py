@@ -1,0 +1,61 @@
+"""Output: colour and progress on a terminal, plain text anywhere else."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+_VERDICT_STYLES = {"MATCH": "bold green", "DIVERGED": "bold red", "INCONCLUSIVE": "bold yellow"}
+
+
+def complain(error: object) -> None:
+    shown = (
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode()
+        for c in str(error)
+    )
+    print(f"opdiff: error: {''.join(shown)}", file=sys.stderr)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """A reader that leaves early, as `head` does, must not change the exit status."""
+    try:
+        for line in lines:
+            print(line)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def print_report(text: str) -> None:
+    if not sys.stdout.isatty():
+        print_lines([text])
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    styled = Text(text)
+    for verdict, style in _VERDICT_STYLES.items():
+        styled.highlight_regex(rf"\A{verdict}", style)
+    styled.highlight_regex(r"(?<=\n\n)  \w+\.\w+.*\n.*", "bold")
+    Console(soft_wrap=True).print(styled)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _stage, _done, _total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task("")
+
+    def advance(stage: str, done: int, total: int) -> None:
+        bar.start()
+        bar.update(task, description=stage, completed=done, total=total)
+
+    try:
+        yield advance
+    finally:
+        bar.stop()

@@ -1,0 +1,1 @@
+"""A built-in model with a real divergence."""

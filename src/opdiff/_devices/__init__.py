@@ -1,0 +1,1 @@
+"""Targets, and what recording needs from a device."""

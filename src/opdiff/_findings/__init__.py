@@ -1,0 +1,151 @@
+"""The frozen results of a comparison. Every kind of report renders these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from opdiff._trace import Frame, Op
+
+Side = Literal["reference", "candidate"]
+Cause = Literal[
+    "kernel", "precision", "compiler", "argument", "input", "random", "structure", "tolerance"
+]
+Verdict = Literal["match", "diverged", "inconclusive"]
+SIDES: tuple[Side, Side] = ("reference", "candidate")
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics:
+    """How two tensors differ. Errors are infinite where only one has a NaN or an infinity."""
+
+    elements: int
+    max_abs_error: float
+    max_rel_error: float
+    max_ulps: float
+    relative_l2: float
+    cosine: float | None
+    share_off: float
+    worst_index: tuple[int, ...]
+    worst_reference: float | complex
+    worst_candidate: float | complex
+    reference_nans: int
+    reference_infinities: int
+    candidate_nans: int
+    candidate_infinities: int
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One independent reason why the runs differ.
+
+    `index` is the op's position in the trace of `side`. `count` says how often the same finding
+    recurs at this line, and `modules` where. `metrics` compares the two sides' outputs; `error`
+    compares this side's with float64. `details` holds the facts in `message` as data.
+    """
+
+    op: str
+    overload: str
+    cause: Cause
+    side: Side
+    phase: str
+    step: int
+    module: str
+    source: Frame | None
+    index: int
+    message: str
+    user_source: Frame | None = None
+    metrics: Metrics | None = None
+    error: Metrics | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    count: int = 1
+    modules: tuple[str, ...] = ()
+    rank: int | None = None
+
+    @classmethod
+    def at(cls, op: Op, side: Side, cause: Cause, message: str, **extras: Any) -> "Finding":
+        where = op.phase, op.step, op.module, op.source, op.index
+        return cls(op.name, op.overload, cause, side, *where, message, op.user_source, **extras)
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """`ops` counts a pair once, and leaves out views. It equals `compared` plus all `skipped`.
+
+    Of those compared, `not_replayed` were judged only against the other side, by op name.
+    """
+
+    ops: int
+    compared: int
+    skipped: Mapping[str, int]
+    identical: int
+    not_replayed: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Unpaired:
+    """Ops of one name and line that only one side ran."""
+
+    side: Side
+    op: str
+    source: Frame | None
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """A pair of ops whose outputs are not identical."""
+
+    op: str
+    reference_index: int
+    candidate_index: int
+    phase: str
+    step: int
+    module: str
+    source: Frame | None
+    metrics: Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Contribution:
+    """The share of a result's drift that the rounding of one line's ops accounts for."""
+
+    op: str
+    side: Side
+    source: Frame | None
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """How far apart one step's results are, in relative L2: the worst output and all gradients."""
+
+    step: int
+    output: float | None
+    gradients: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Confirmation:
+    """A rerun with the culprit corrected. `gone` is None where it cannot be corrected."""
+
+    gone: bool | None
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    findings: tuple[Finding, ...]
+    coverage: Coverage
+    trace_lengths: Mapping[Side, int]
+    doubts: tuple[str, ...] = ()  # each is a reason why no finding does not mean a match
+    notes: tuple[str, ...] = ()
+    unpaired: tuple[Unpaired, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    drift: tuple[Drift, ...] = ()
+    contributions: tuple[Contribution, ...] = ()
+    agreeing_before: int = 0
+    inheriting: int = 0
+
+    @property
+    def verdict(self) -> Verdict:
+        return "diverged" if self.findings else "inconclusive" if self.doubts else "match"

@@ -1,0 +1,229 @@
+"""Findings for departures: which op to name, and what to say about it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opdiff._findings import SIDES, Finding, Metrics, Side
+from opdiff._judge.constants import ArgumentDifference, argument_differences, same_data
+from opdiff._judge.metrics import Tolerance, measure
+from opdiff._judge.pairs import Pair, ValuePair
+from opdiff._judge.regions import Anchors, Region
+from opdiff._judge.wording import distinguished, number, op_list, other, percent
+from opdiff._ops import traits
+from opdiff._ops.numbers import dtype_name
+from opdiff._trace import Op, Value
+from opdiff._trace.arguments import positions
+
+
+def _shown(item: Any) -> str:
+    return "a tensor" if positions(item) else repr(item)
+
+
+def argument(op: Op, difference: ArgumentDifference, metrics: Metrics | None) -> Finding:
+    name, reference, candidate = difference.name, *map(_shown, difference[1:3])
+    message = (
+        f"Its argument `{name}` is {candidate} on the candidate, but {reference} on the reference."
+    )
+    details = {"argument": name, "reference": reference, "candidate": candidate}
+    return Finding.at(op, "candidate", "argument", message, metrics=metrics, details=details)
+
+
+def outside_data(op: Op, data: ValuePair, metrics: Metrics | None) -> Finding:
+    reference, candidate = data
+    found = measure(reference.peek(), candidate.peek(), Tolerance())
+    has, wanted = distinguished(found.worst_candidate, found.worst_reference)
+    name = f"`{candidate.label}`" if candidate.label else "An input"
+    message = (
+        f"{name} ({candidate}) differed before any op touched it. Element "
+        f"{list(found.worst_index)} is {has} on the candidate and {wanted} on the reference; "
+        f"the tensors are {number(found.relative_l2)} apart in relative L2."
+    )
+    details = {"tensor": candidate.label or None}
+    return Finding.at(op, "candidate", "input", message, metrics=metrics, details=details)
+
+
+def random(side: Side, op: Op, twin: Op | None, metrics: Metrics | None = None) -> Finding:
+    mine, theirs = op.output_values[0], twin.output_values[0] if twin else None
+    if twin is None or theirs is None or twin.rng is None or op.rng is None:
+        reason = "the two sides draw them with different ops"
+    elif mine.device != theirs.device:
+        reason = f"{mine.device} and {theirs.device} have different generators"
+    elif op.rng != twin.rng:
+        reason = (
+            "the generator's state differs, from another seed or from other draws before this one"
+        )
+    elif mine.dtype != theirs.dtype:
+        reason = f"one seed gives other numbers in {dtype_name(mine.dtype)} than in {dtype_name(theirs.dtype)}"
+    else:
+        reason = "the generator's state is the same, but the layout, machine or torch version draws differently"
+    message = f"The random numbers differ: {reason}."
+    return Finding.at(op, side, "random", message, metrics=metrics)
+
+
+def unexplained(pair: Pair, obstacle: str, inherited: float) -> Finding:
+    op = pair.candidate
+    source = "identical inputs" if not inherited else f"inputs that are {number(inherited)} apart"
+    if op.kind == "opaque":
+        source = f"tensors that were at most {number(inherited)} apart"
+        why = "Code outside the dispatcher, such as numpy or a Triton kernel, wrote this buffer"
+    else:
+        why = f"The op cannot be replayed ({obstacle})"
+    share = pair.metrics.share_off if pair.metrics else 0.0
+    extent = (
+        f"are {number(pair.gap)} apart in relative L2"
+        if pair.gap
+        else f"differ in {percent(share)} of elements"
+    )
+    message = f"The outputs {extent}, from {source}. {why}, so which side is wrong is unknown."
+    return Finding.at(op, "candidate", "tolerance", message, metrics=pair.metrics)
+
+
+def past_tolerance(op: Op, side: Side, metrics: Metrics, limits: tuple[float, float]) -> Finding:
+    rtol, atol = limits
+    message = (
+        f"{percent(metrics.share_off)} of elements are outside rtol={number(rtol, 3)}, "
+        f"atol={number(atol, 3)}."
+    )
+    return Finding.at(
+        op, side, "tolerance", message, metrics=metrics, details={"rtol": rtol, "atol": atol}
+    )
+
+
+def other_shape(op: Op, values: ValuePair, what: str = "Its output") -> Finding:
+    reference, candidate = (list(value.shape) for value in values)
+    message = f"{what} has shape {candidate} on the candidate, but {reference} on the reference."
+    return Finding.at(op, "candidate", "structure", message)
+
+
+def branch(read: Pair) -> Finding:
+    reference, candidate = (op.returned for op in read.ops)
+    message = (
+        f"A flipped choice: Python reads {candidate} here on the candidate and {reference} on the "
+        "reference, and the runs then do different things. Every op before it rounds correctly."
+    )
+    return Finding.at(
+        read.candidate, "candidate", "precision", message, details={"how": "flipped choice"}
+    )
+
+
+def region(
+    anchors: Anchors,
+    found: Region,
+    exits: Sequence[ValuePair],
+    pair: Pair | None,
+    arguments: list[ArgumentDifference],
+    cleared: set[tuple[Side, int]],
+    what: str,
+) -> Finding:
+    """The finding for a region whose sides compute different things."""
+    metrics = pair.metrics if pair else None
+    if drawn := [(side, op) for side, op in found.as_recorded if op.rng is not None]:
+        return random(*drawn[-1 if drawn[-1][0] == "candidate" else 0], None, metrics)
+    if pair and arguments and not pair.other_shape:
+        return argument(pair.candidate, arguments[0], metrics)
+    own = dict(zip(SIDES, pair.ops, strict=True)) if pair else {}
+    ops = {
+        side: [
+            op
+            for op in found.ops(side)
+            if op is not own.get(side) and (side, op.index) not in cleared
+        ]
+        for side in SIDES
+    }
+    computing = {side: [op for op in ops[side] if traits.role(op) == "compute"] for side in SIDES}
+    links = pair.inputs if pair else exits
+    if data := _differing_weights(found):
+        return outside_data(*data, metrics)
+    if not any(computing.values()) and (finding := _without_ops(anchors, links, pair, arguments)):
+        return finding
+    ops = computing if any(computing.values()) else ops
+    side: Side = "candidate" if ops["candidate"] else "reference"
+    if not ops[side]:
+        return _rewired(anchors, exits, pair, what)
+    if found.as_recorded:
+        side, op = found.as_recorded[-1]
+        message = (
+            f"The sides run different ops here and their results differ. {op.name} cannot be "
+            "replayed, so whether they are meant to be the same is unknown."
+        )
+        return Finding.at(op, side, "tolerance", message, metrics=metrics)
+    theirs = ops[other(side)]
+    where = f" ({theirs[0].source})" if theirs and theirs[0].source != ops[side][0].source else ""
+    effect = f"{number(found.apart)} apart even in float64" if found.apart < 1e9 else "not alike"
+    message = (
+        f"The {side} runs {op_list(ops[side])} where the {other(side)} runs {op_list(theirs)}"
+        f"{where}. From the same inputs, the results are {effect}."
+    )
+    return Finding.at(ops[side][0], side, "structure", message, metrics=metrics)
+
+
+def _differing_weights(found: Region) -> tuple[Op, ValuePair] | None:
+    def named(side: Side) -> dict[tuple[str, tuple[int, ...]], tuple[Op, Value]]:
+        return {
+            (value.label, value.shape): (part.op, value)
+            for part in reversed(found.parts[side])
+            for value in part.inputs
+            if value.label and value.writer is None and not value.skipped
+        }
+
+    reference, candidate = map(named, SIDES)
+    for key, (op, value) in reversed(candidate.items()):
+        if key in reference and not same_data(reference[key][1], value, 0.0):
+            return op, (reference[key][1], value)
+    return None
+
+
+def _without_ops(
+    anchors: Anchors,
+    links: Sequence[ValuePair],
+    pair: Pair | None,
+    arguments: list[ArgumentDifference],
+) -> Finding | None:
+    """No computing op differs, so a view or the data itself does."""
+    for values in links:
+        if anchors.is_plain(*values):
+            continue
+        left, right = (
+            anchors.route(side, value) for side, value in zip(SIDES, values, strict=True)
+        )
+        same_shape = values[0].shape == values[1].shape
+        if not (same_shape or left.base.shape == right.base.shape):
+            continue
+        for reference, candidate in zip(reversed(left.views), reversed(right.views), strict=False):
+            if reference.name != candidate.name:
+                break
+            if differences := argument_differences(reference, candidate, 0.0):
+                if same_shape:
+                    return argument(candidate, differences[0], pair.metrics if pair else None)
+                return other_shape(
+                    candidate, (reference.output_values[0], candidate.output_values[0])
+                )
+        from_outside = left.base.writer is None and right.base.writer is None
+        if pair and from_outside and same_shape and left.spelling == right.spelling:
+            if not any(value.skipped for value in values) and not same_data(*values, 0.0):
+                return outside_data(pair.candidate, values, pair.metrics)
+        elif same_shape and len(left.views) != len(right.views):
+            side: Side = "candidate" if len(right.views) > len(left.views) else "reference"
+            longer, shorter = (right, left) if side == "candidate" else (left, right)
+            names = {view.name for view in shorter.views}
+            extra = next((view for view in longer.views if view.name not in names), longer.views[0])
+            message = f"Only the {side} takes this view, and the next op gets other elements."
+            return Finding.at(
+                extra, side, "structure", message, metrics=pair.metrics if pair else None
+            )
+    return None
+
+
+def _rewired(anchors: Anchors, exits: Sequence[ValuePair], pair: Pair | None, what: str) -> Finding:
+    if pair and pair.other_shape:
+        return other_shape(pair.candidate, pair.other_shape)
+    if pair:
+        if reshaped := next(((a, b) for a, b in pair.inputs if a.shape != b.shape), None):
+            return other_shape(pair.candidate, reshaped, "An input")
+        message = "The same op is given other tensors on the two sides."
+        return Finding.at(pair.candidate, "candidate", "structure", message, metrics=pair.metrics)
+    trace, value = anchors.flows["candidate"].trace, exits[0][1]
+    op = trace[next((i for i in (value.producer, value.writer) if i is not None), -1)]
+    if exits[0][0].shape != value.shape:
+        return other_shape(op, exits[0], f"The {what}")
+    return Finding.at(op, "candidate", "structure", f"The {what} is another tensor on each side.")

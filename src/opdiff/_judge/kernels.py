@@ -1,0 +1,86 @@
+"""Turns a failed replay into a `kernel` finding."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from opdiff._findings import Finding, Side
+from opdiff._judge.budget import Judgement, judge_op, working_unit
+from opdiff._judge.metrics import Tolerance, measure
+from opdiff._judge.replay import CannotReplay, replay
+from opdiff._judge.wording import distinguished, number, percent
+from opdiff._ops import traits
+from opdiff._ops.choices import CHOICES
+from opdiff._ops.numbers import as_comparable, as_float64
+from opdiff._trace import Op
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """What replay says of one op on one side: a judgement, or why there is none."""
+
+    side: Side
+    op: Op
+    judgement: Judgement | None
+    obstacle: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.judgement is not None and self.judgement.is_wrong
+
+    @property
+    def score(self) -> float:
+        return self.judgement.score if self.judgement else 0.0
+
+
+def check_kernel(side: Side, op: Op) -> Check:
+    try:
+        return Check(side, op, judge_op(op))
+    except CannotReplay as reason:
+        return Check(side, op, None, str(reason))
+
+
+def has_non_finite_input(op: Op) -> bool:
+    inputs = traits.read_inputs(op).values()
+    return any(
+        not as_float64(value.peek()).isfinite().all() for value in inputs if not value.skipped
+    )
+
+
+def kernel_finding(check: Check, subject: str, closing: str = "", **extras: Any) -> Finding:
+    """`subject` names the wrong kernel, such as "The candidate's kernel"."""
+    judgement, op = check.judgement, check.op
+    assert judgement is not None and judgement.part is not None and judgement.exact is not None
+    value = op.output_values[judgement.position]
+    got, exact = value.peek(), judgement.exact
+    details = {"output": judgement.position, "score": judgement.score}
+    error = None
+    if got.shape != exact.shape:
+        evidence = f"Its result should have shape {list(exact.shape)}, not {list(got.shape)}."
+    elif traits.functional_name(op.name) in CHOICES and not value.dtype.is_floating_point:
+        right = replay(judgement.part, wide=False)[judgement.position][judgement.element].item()
+        evidence = (
+            f"At {list(judgement.element)} it chose index {got[judgement.element].item()}, where "
+            f"its own inputs give {right}."
+        )
+    else:
+        rtol = 2 * working_unit(value.dtype)
+        error = measure(exact, got, Tolerance(rtol, judgement.allowed if rtol else 0.0))
+        evidence = _evidence(judgement, got, error.share_off)
+    if len(op.output_values) > 1:
+        subject += f" (output {judgement.position})"
+    message = f"{subject} is wrong. {evidence} {closing}".rstrip()
+    return Finding.at(op, check.side, "kernel", message, error=error, details=details, **extras)
+
+
+def _evidence(judgement: Judgement, got: Any, share_off: float) -> str:
+    assert judgement.exact is not None
+    element = judgement.element
+    has, should = (as_comparable(tensor[element]).item() for tensor in (got, judgement.exact))
+    is_text, should_text = distinguished(has, should)
+    text = f"From its own inputs, element {list(element)} should be {should_text}, but is {is_text}"
+    if judgement.allowed and math.isfinite(apart := abs(has - should)):
+        text += f": off by {number(apart)}, where rounding explains about {number(judgement.allowed, 1)}"
+    count = round(share_off * got.numel())
+    extent = f"{percent(share_off)} of elements are" if count > 1 else "One element is"
+    return f"{text}. {extent} off."

@@ -1,0 +1,150 @@
+"""Collects findings and counts as the ops are judged."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
+from opdiff._judge.pairs import Pair
+from opdiff._ops import traits
+from opdiff._trace import Frame, Op, Value, Version
+
+OpKey = tuple[Side, int]
+UNPAIRED = "unpaired"
+
+
+def _is_weak(finding: Finding) -> bool:
+    """These describe noise or ignorance, and yield to any finding that names a fault."""
+    return finding.cause in ("precision", "random") or (
+        finding.cause == "tolerance" and "rtol" not in finding.details
+    )
+
+
+def _repeat_key(finding: Finding) -> Hashable:
+    if finding.cause == "random":  # once the streams part, every later draw differs
+        return "random"
+    if finding.cause in ("kernel", "precision", "tolerance"):
+        return finding.cause, finding.source, finding.op, finding.side, finding.phase
+    if finding.cause == "argument":
+        return finding.cause, finding.source, finding.details.get("argument")
+    return finding.cause, finding.source
+
+
+class Taint:
+    """The values of one trace that descend from something."""
+
+    def __init__(self) -> None:
+        self._versions: set[Version] = set()
+
+    def __contains__(self, value: Value) -> bool:
+        return value.version in self._versions
+
+    def reaches(self, values: Iterable[Value]) -> bool:
+        return bool(self._versions) and any(value.version in self._versions for value in values)
+
+    def add(self, op: Op) -> None:
+        self._versions.update(v.version for v in op.output_values if v.writer == op.index)
+
+    def add_value(self, value: Value) -> None:
+        self._versions.add(value.version)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.doubts: list[str] = []
+        self.notes: list[str] = []
+        self.differences: list[Difference] = []
+        self.inheriting = 0
+        self.computing_compared = 0
+        self._position = 0
+        self._positions: dict[OpKey, int] = {}
+        self._findings: list[Finding] = []
+        self._compared: list[int] = []
+        self._identical = 0
+        self._skipped: Counter[str] = Counter()
+        self._not_replayed: Counter[str] = Counter()
+        self._unpaired: Counter[tuple[Side, str, Frame | None]] = Counter()
+
+    def advance(self, reference: int | None, candidate: int | None) -> None:
+        """Move on to the next row of the alignment."""
+        self._position += 1
+        if reference is not None:
+            self._positions["reference", reference] = self._position
+        if candidate is not None:
+            self._positions["candidate", candidate] = self._position
+
+    def position(self, side: Side, index: int) -> int:
+        """A view has no row, and counts as lying just after the op before it."""
+        earlier = ((side, before) for before in range(index, -1, -1))
+        return next((self._positions[key] for key in earlier if key in self._positions), 0)
+
+    def compared(self, op: Op, *, replayed: bool = True, side: Side = "candidate") -> None:
+        self._compared.append(self.position(side, op.index))
+        self.computing_compared += traits.role(op) == "compute"
+        if not replayed:
+            self._not_replayed[op.name] += 1
+
+    def compared_pair(self, pair: Pair, *, replayed: bool = True) -> None:
+        self.compared(pair.candidate, replayed=replayed)
+        self._identical += pair.is_identical
+        if difference := pair.difference():
+            self.differences.append(difference)
+
+    def skipped(self, reason: str) -> None:
+        self._skipped[reason] += 1
+
+    def unpaired(self, side: Side, op: Op) -> None:
+        self._unpaired[side, op.name, op.source] += 1
+
+    def add(self, finding: Finding) -> None:
+        self._findings.append(finding)
+
+    def has(self, *causes: str) -> bool:
+        return any(finding.cause in causes or not causes for finding in self._findings)
+
+    def findings(self) -> tuple[Finding, ...]:
+        """Repeats grouped, the culprit first, and the rest in the order that they happened."""
+        groups: dict[Hashable, list[Finding]] = {}
+        forward_lines = set()
+        for finding in sorted(self._findings, key=lambda f: self.position(f.side, f.index)):
+            if finding.cause in ("argument", "structure", "input"):
+                line = finding.source, finding.module
+                if finding.phase == "backward" and line in forward_lines:
+                    continue  # the backward of an op that is already named
+                if finding.phase == "forward":
+                    forward_lines.add(line)
+            groups.setdefault(_repeat_key(finding), []).append(finding)
+        merged = [
+            dataclasses.replace(
+                group[0], count=len(group), modules=tuple(dict.fromkeys(f.module for f in group))
+            )
+            for group in groups.values()
+        ]
+        if culprit := next((finding for finding in merged if not _is_weak(finding)), None):
+            merged.sort(key=lambda finding: finding is not culprit)
+        return tuple(merged)
+
+    def summary(self) -> dict[str, Any]:
+        """Most of the fields of an `Outcome`."""
+        findings = self.findings()
+        first = min((self.position(f.side, f.index) for f in findings), default=0)
+        compared = len(self._compared)
+        if not self.computing_compared:
+            self.doubts.append("No computing op could be compared.")
+        return {
+            "findings": findings,
+            "coverage": Coverage(
+                ops=compared + self._skipped.total(),
+                compared=compared,
+                skipped=dict(self._skipped.most_common()),
+                identical=self._identical,
+                not_replayed=dict(self._not_replayed.most_common()),
+            ),
+            "doubts": tuple(self.doubts),
+            "notes": tuple(dict.fromkeys(self.notes)),
+            "unpaired": tuple(Unpaired(*key, count) for key, count in self._unpaired.items()),
+            "differences": tuple(self.differences),
+            "agreeing_before": sum(position < first for position in self._compared),
+            "inheriting": self.inheriting,
+        }

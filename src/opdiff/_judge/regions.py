@@ -1,0 +1,195 @@
+"""Where the sides ran different ops, tests whether they still computed the same function.
+
+Both sides' ops are rerun in float64 from the same entering values: the reference's.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opdiff._findings import SIDES, Side
+from opdiff._judge.dataflow import Dataflow, TooManyOps
+from opdiff._judge.metrics import differences, norm
+from opdiff._judge.pairs import ValuePair, coarsest_unit
+from opdiff._judge.replay import Part
+from opdiff._judge.rerun import Rerun
+from opdiff._ops import traits
+from opdiff._ops.numbers import unit
+from opdiff._trace import Op, Value, Version
+
+_LARGEST_REGION = 600
+_STEPS_BACK = 3  # optimizer state reaches back to the first step
+
+
+class Route(NamedTuple):
+    """How an input came about: a base that some op wrote or that came from outside, then views."""
+
+    base: Value
+    views: tuple[Op, ...]
+
+    @property
+    def spelling(self) -> Hashable:
+        return tuple((op.name, repr(traits.scalar_arguments(op))) for op in self.views)
+
+
+class Anchors:
+    """The pairs of ops that are known to stand for the same thing."""
+
+    def __init__(self, flows: dict[Side, Dataflow]) -> None:
+        self.flows = flows
+        self._ops: dict[Side, set[int]] = {side: set() for side in SIDES}
+        self._twins: dict[Version, list[ValuePair]] = {}
+
+    def add(self, reference: Op, candidate: Op, outputs: list[ValuePair]) -> None:
+        self._ops["reference"].add(reference.index)
+        self._ops["candidate"].add(candidate.index)
+        for values in outputs:
+            self._twins.setdefault(values[1].version, []).append(values)
+
+    def holds(self, side: Side, op: Op) -> bool:
+        return op.index in self._ops[side]
+
+    def twins(self, candidate: Value) -> list[ValuePair]:
+        """The anchored outputs in the same version of the same storage."""
+        return self._twins.get(candidate.version, [])
+
+    def route(self, side: Side, value: Value) -> Route:
+        """Casts and copies are looked through, and left out."""
+        trace, views = self.flows[side].trace, []
+        while value.producer is not None:
+            op = trace[value.producer]
+            role, sources = traits.role(op), list(traits.read_inputs(op).values())
+            if role not in ("view", "move") or len(sources) != 1 or self.holds(side, op):
+                break
+            if role == "view" or sources[0].shape != value.shape:
+                views.append(op)
+                if len(op.output_values) > 1:  # which piece of a split matters too
+                    return Route(value, tuple(views[:-1]))
+            value = sources[0]
+        return Route(value, tuple(views))
+
+    def is_plain(self, reference: Value, candidate: Value) -> bool:
+        """Whether both are the same view of one anchored output."""
+        if reference.shape != candidate.shape:
+            return False
+        left, right = self.route("reference", reference), self.route("candidate", candidate)
+        if left.spelling != right.spelling:
+            return False
+        return any(
+            a.version == left.base.version and _same_place(left.base, a, right.base, b)
+            for a, b in self.twins(right.base)
+        )
+
+    def outside_data(self, reference: Value, candidate: Value) -> ValuePair | None:
+        """The tensors from outside the recording that both are the same view of, if they are."""
+        left, right = self.route("reference", reference), self.route("candidate", candidate)
+        from_outside = left.base.writer is None and right.base.writer is None
+        if (
+            not from_outside
+            or left.spelling != right.spelling
+            or left.base.shape != right.base.shape
+        ):
+            return None
+        only_a_slice = left.base.numel > 4 * reference.numel and reference.shape == candidate.shape
+        return (reference, candidate) if only_a_slice else (left.base, right.base)
+
+
+def _same_place(left: Value, left_output: Value, right: Value, right_output: Value) -> bool:
+    if (left.serial, right.serial) == (left_output.serial, right_output.serial):
+        return True
+    return all(
+        (a.shape, a.strides, a.offset) == (b.shape, b.strides, b.offset)
+        for a, b in ((left, right), (left_output, right_output))
+    )
+
+
+@dataclass(slots=True)
+class Region:
+    """The ops that lead from anchors to a pair of exits, and what the rerun found.
+
+    `apart` is the relative distance of the exits in float64; `agrees` is None where it cannot be
+    told, because an op cannot be replayed or the region is too long.
+    """
+
+    parts: dict[Side, list[Part]] = field(default_factory=lambda: {side: [] for side in SIDES})
+    agrees: bool | None = None
+    apart: float = math.inf
+    is_too_long: bool = False
+    as_recorded: list[tuple[Side, Op]] = field(default_factory=list)
+
+    def ops(self, side: Side) -> list[Op]:
+        return list({part.op.index: part.op for part in self.parts[side]}.values())
+
+
+def collect(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
+    region = Region()
+    for side, values in zip(SIDES, zip(*exits, strict=True), strict=True):
+        flow = anchors.flows[side]
+        step = max((op.step for op in map(flow.writer, values) if op), default=0)
+
+        def enters(part: Part, side: Side = side, step: int = step) -> bool:
+            if anchors.holds(side, part.op):
+                return False
+            if part.op.step < step - _STEPS_BACK:
+                raise TooManyOps
+            return True
+
+        try:
+            region.parts[side] = flow.ancestors(values, enters, _LARGEST_REGION)
+        except TooManyOps:
+            region.is_too_long = True
+    return region
+
+
+def examine(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
+    region = collect(anchors, exits)
+    if any(a.numel != b.numel for a, b in exits):
+        region.agrees = False
+    if region.is_too_long or region.agrees is not None:
+        return region
+    reference_exits, candidate_exits = zip(*exits, strict=True)
+    reference = Rerun(unscaled=True)
+    left = reference.run(region.parts["reference"], reference_exits)
+    candidate = _from_the_references_values(anchors, region, candidate_exits, noise=0.0)
+    right = candidate.run(region.parts["candidate"], candidate_exits)
+    region.as_recorded = [("reference", op) for op in reference.as_recorded]
+    region.as_recorded += [("candidate", op) for op in candidate.as_recorded]
+    rounding = max(
+        coarsest_unit(*region.ops("reference"), *region.ops("candidate")),
+        *(unit(value.dtype) for values in exits for value in values),
+        1e-13,
+    )
+    suspects = []
+    region.apart = 0.0
+    for place, ((a, b), x, y) in enumerate(zip(exits, left, right, strict=True)):
+        *sizes, apart = map(norm, differences(x, y.reshape(x.shape)))
+        observed = norm(differences(a.peek(), b.peek().reshape(a.shape))[2])
+        # A result that is zero in exact arithmetic holds only noise, far below what was recorded.
+        is_zero = max(sizes) < 1e-4 * observed < math.inf
+        relative = (
+            0.0 if is_zero or not apart else apart / max(sizes) if apart < math.inf else apart
+        )
+        region.apart = max(region.apart, relative)
+        if relative > 4 * rounding and apart >= 0.3 * observed:
+            suspects.append((place, apart))
+    if suspects:  # constants that were rounded before the recording may be amplified
+        noisy = _from_the_references_values(anchors, region, candidate_exits, noise=2 * rounding)
+        probes = noisy.run(region.parts["candidate"], candidate_exits)
+        noise = [norm(differences(y, probe)[2]) for y, probe in zip(right, probes, strict=True)]
+        suspects = [
+            (p, apart) for p, apart in suspects if apart == math.inf or apart > 4 * noise[p]
+        ]
+    region.agrees = True if not suspects else None if region.as_recorded else False
+    return region
+
+
+def _from_the_references_values(
+    anchors: Anchors, region: Region, exits: Sequence[Value], noise: float
+) -> Rerun:
+    rerun = Rerun(noise=noise, unscaled=True)
+    entering = [value for part in region.parts["candidate"] for value in part.dependencies]
+    for value in {value.version: value for value in (*entering, *exits)}.values():
+        for reference, candidate in anchors.twins(value):
+            rerun.substitute(candidate, reference.peek())
+    return rerun

@@ -1,0 +1,92 @@
+"""Judges two traces against each other, or one against float64."""
+
+from collections.abc import Callable
+
+from opdiff._align import align
+from opdiff._findings import SIDES, Outcome, Side
+from opdiff._judge.automatic import AutomaticJudge
+from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.drift import contributions, drift_per_step
+from opdiff._judge.explicit import ExplicitJudge
+from opdiff._judge.garbage import UNINITIALISED, Garbage
+from opdiff._judge.kernels import Check, kernel_finding
+from opdiff._judge.ledger import Ledger
+from opdiff._judge.metrics import Tolerance
+from opdiff._judge.precision import PrecisionJudge
+from opdiff._judge.replay import plain_torch
+from opdiff._ops import traits
+from opdiff._trace import Op, Trace
+
+Progress = Callable[[str, int, int], None]  # the stage, then how much of it is done, of how much
+
+
+def _admit(trace: Trace, name: str, ledger: Ledger) -> None:
+    trace.require_ops()
+    if trace.ended_early:
+        ledger.doubts.append(
+            f"The {name} ended early, in step {trace.steps - 1}: {trace.ended_early}"
+        )
+    ledger.notes += trace.remarks
+    if threads := trace.unrecorded_threads:
+        ledger.notes.append(
+            f"Not recorded in the {name}, since they were already running: threads {', '.join(threads)}."
+        )
+
+
+def judge_pair(
+    reference: Trace, candidate: Trace, tolerance: Tolerance, progress: Progress
+) -> Outcome:
+    ledger = Ledger()
+    flows: dict[Side, Dataflow] = {}
+    for side, trace in zip(SIDES, (reference, candidate), strict=True):
+        _admit(trace, side, ledger)
+        flows[side] = Dataflow(side, trace)
+    with plain_torch():
+        progress("Aligning", 0, 1)
+        rows = align(reference, candidate)
+        judge = (
+            ExplicitJudge(flows, ledger, tolerance)
+            if tolerance.is_given
+            else AutomaticJudge(flows, ledger)
+        )
+        for done, row in enumerate(rows):
+            progress("Judging ops", done, len(rows))
+            ledger.advance(row.reference, row.candidate)
+            judge.judge_row(row)
+        progress("Judging results", 0, 1)
+        judge.finish()
+        zeros, shares = set(), ()
+        if isinstance(judge, AutomaticJudge):
+            precision = PrecisionJudge(flows, judge.departures, ledger)
+            precision.judge(judge.results)
+            zeros = precision.zeros
+            shares = () if ledger.has() else contributions(flows, judge.results, zeros)
+        drift = drift_per_step(judge.results, zeros)
+    reference.verify()
+    candidate.verify()
+    lengths = {side: len(flow.trace) for side, flow in flows.items()}
+    return Outcome(trace_lengths=lengths, drift=drift, contributions=shares, **ledger.summary())
+
+
+def judge_one(
+    trace: Trace, check: Callable[[Op], Check], subject: str, progress: Progress
+) -> Outcome:
+    """`check` replays an op, and `subject` names whose kernel it tests."""
+    ledger, garbage = Ledger(), Garbage()
+    _admit(trace, "trace", ledger)
+    with plain_torch():
+        for op in trace:
+            progress("Judging ops", op.index, len(trace))
+            if (role := traits.role(op)) in ("view", "read"):
+                continue
+            ledger.advance(None, op.index)
+            if role == "allocation" or garbage.is_read_by("candidate", op):
+                ledger.skipped(UNINITIALISED)
+            elif (checked := check(op)).judgement is None:
+                ledger.skipped(checked.obstacle.partition(":")[0])
+            else:
+                ledger.compared(op)
+                if checked.is_wrong:
+                    ledger.add(kernel_finding(checked, subject))
+    trace.verify()
+    return Outcome(trace_lengths={"candidate": len(trace)}, **ledger.summary())

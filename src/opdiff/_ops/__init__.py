@@ -1,0 +1,1 @@
+"""What opdiff knows about ops, as data."""

@@ -1,0 +1,163 @@
+"""Questions about a recorded op, answered from the tables."""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import Any, Literal
+
+import torch
+
+from opdiff._ops import replayable, tables
+from opdiff._ops.references import FORMULAS
+from opdiff._ops.registry import REGISTERED, Registration
+from opdiff._trace import Op, Value
+from opdiff._trace.arguments import Slot, leaves, positions
+
+Role = Literal["view", "allocation", "move", "read", "compute"]
+_UNREGISTERED = Registration()
+
+
+@functools.cache
+def functional_name(name: str) -> str:
+    """`aten.add` for `aten.add_`."""
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def canonical_name(op: Op) -> str:
+    """The same for ops that compute the same thing."""
+    name = functional_name(registration(op).equivalent_to or op.name)
+    return tables.EQUIVALENTS.get(name, name)
+
+
+def registration(op: Op) -> Registration:
+    return REGISTERED.get(op.name, _UNREGISTERED)
+
+
+def role(op: Op) -> Role:
+    """A "read" hands a number to Python, as `item()` does, or does nothing with tensors at all."""
+    name = functional_name(op.name)
+    if name in tables.ALLOCATIONS:
+        return "allocation"
+    if not op.output_values:
+        return "read"
+    if all(value.writer != op.index for value in op.output_values):
+        return "view"
+    return "move" if name in tables.MOVES else "compute"
+
+
+def unread_arguments(name: str) -> Collection[str]:
+    functional = functional_name(name)
+    if functional != name and functional in tables.UNREAD_IN_PLACE:
+        return ("self",)
+    return tables.UNREAD.get(functional, ())
+
+
+def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
+    """The inputs whose elements matter, by argument name and place within that argument."""
+    unread = unread_arguments(op.name)
+    overwrites = "out" in op.overload or not op.name.startswith("aten.")
+    return {
+        (name, place): op.input_values[position]
+        for name, argument in op.arguments.items()
+        if name not in unread
+        for place, position in enumerate(positions(argument))
+        if not (
+            position in op.written
+            and (name == "out" or (overwrites and op.input_values[position].state != "initialised"))
+        )
+    }
+
+
+def result_outputs(op: Op) -> list[int]:
+    """The positions of the outputs that the op wrote and that have one right answer."""
+    returned = list(leaves(op.returned))
+    scratch = set(tables.SCRATCH.get(functional_name(op.name), ()))
+    if isinstance(wanted := op.arguments.get("output_mask"), list):
+        scratch |= {place for place, is_wanted in enumerate(wanted) if not is_wanted}
+    if op.arguments.get("training") is False and canonical_name(op) == "aten.native_batch_norm":
+        scratch |= {1, 2}
+    ignored = {returned[place] for place in scratch if place < len(returned)}
+    return [
+        position
+        for position, value in enumerate(op.output_values)
+        if value.writer == op.index and Slot(position) not in ignored
+    ]
+
+
+def output_places(op: Op) -> dict[Any, int]:
+    """`result_outputs`, keyed so that equivalent ops agree: by return slot or by written argument."""
+    places: dict[int, Any] = {
+        op.written[position]: (name, place)
+        for name, argument in op.arguments.items()
+        for place, position in enumerate(positions(argument))
+        if position in op.written
+    }
+    places |= {s.position: at for at, s in enumerate(leaves(op.returned)) if isinstance(s, Slot)}
+    return {places[position]: position for position in result_outputs(op) if position in places}
+
+
+def scalar_arguments(op: Op) -> dict[str, Any]:
+    """The arguments, other than tensors, that decide what the op computes."""
+    return {
+        name: argument
+        for name, argument in op.arguments.items()
+        if name not in tables.INCIDENTAL_ARGUMENTS and not positions(argument)
+    }
+
+
+def is_exact(op: Op) -> bool:
+    return functional_name(op.name) in replayable.EXACT
+
+
+def is_pointwise(op: Op) -> bool:
+    kernel = allowed_kernel(op.name, op.overload)
+    return kernel is not None and torch.Tag.pointwise in kernel.tags
+
+
+def is_loss_scaling(op: Op) -> bool:
+    """Whether this is `GradScaler` multiplying the loss, or the backward of that."""
+    inner = op.site[-1] if op.name == "aten.mul" and op.site else None
+    return inner is not None and inner.function == "scale" and "grad_scaler" in inner.file
+
+
+def is_unscaling(op: Op) -> bool:
+    return op.name == "aten._amp_foreach_non_finite_check_and_unscale_"
+
+
+def terms_summed(op: Op, output: Value) -> int:
+    """About how many terms the op may add up for one element of `output`."""
+    name = functional_name(op.name)
+    if is_pointwise(op) or not op.input_values:
+        return 1
+    if name in replayable.MATMULS:
+        left = op.input_values[0 if name == "aten.linear" else -2 :][0]
+        return left.shape[-1] if left.shape else 1
+    largest = max(op.input_values, key=lambda value: value.numel)
+    terms = max(largest.numel // max(output.numel, 1), *largest.shape, 1)
+    if name == "aten.convolution_backward":
+        return max(terms, math.prod(largest.shape[:1] + largest.shape[2:]))
+    return terms
+
+
+@functools.lru_cache(4096)
+def allowed_kernel(name: str, overload: str) -> Any:
+    """This torch's op of that name, if it has one and replay may run it."""
+    namespace, _, short_name = name.partition(".")
+    if namespace not in ("aten", "prims") or not (short_name + overload).isidentifier():
+        return None
+    kernel = getattr(getattr(getattr(torch.ops, namespace), short_name, None), overload, None)
+    if not isinstance(kernel, torch._ops.OpOverload):
+        return None
+    functional = functional_name(name)
+    listed = functional in replayable.EXACT or functional in replayable.ARITHMETIC
+    tagged = any(tag.name in ("pointwise", "reduction") for tag in kernel.tags)
+    return kernel if listed or tagged or name.startswith(replayable.FOREACH_PREFIX) else None
+
+
+def kernel_with_reference(op: Op) -> Any:
+    """The op itself, where replay may run it or a formula vouches for its being pure."""
+    if op.name in FORMULAS or registration(op).reference is not None:
+        namespace, _, short_name = op.name.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), short_name, None)
+        return getattr(packet, op.overload, None) if op.overload.isidentifier() else None
+    return allowed_kernel(op.name, op.overload)

@@ -1,0 +1,108 @@
+"""The public result of a comparison."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Verdict
+from opdiff._judge.metrics import Tolerance
+from opdiff._report.remedies import remedy
+from opdiff._report.screen import Context, render
+from opdiff._trace import Frame, Trace
+
+SCHEMA = 1
+
+
+class Report:
+    """What a comparison found. `print(report)` gives one screen; `to_dict()` gives everything.
+
+    Attributes:
+        traces: the path of each side's trace. Those that `run` has deleted are left out.
+        confirmation: what a rerun with the culprit corrected showed, if there was one.
+
+    Example:
+        if report.verdict == "diverged":
+            print(report.culprit.op, report.culprit.source.line)
+    """
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        traces: Mapping[Side, Trace],
+        tolerance: Tolerance = Tolerance(),  # noqa: B008
+        on: str | None = None,
+    ) -> None:
+        self.traces: dict[Side, Path] = {side: trace.path for side, trace in traces.items()}
+        self.confirmation: Confirmation | None = None
+        self._outcome, self._tolerance, self._on = outcome, tolerance, on
+        self._environments = {side: trace.environment for side, trace in traces.items()}
+
+    @property
+    def verdict(self) -> Verdict:
+        """ "match", "diverged" or "inconclusive"."""
+        return self._outcome.verdict
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every independent finding, the culprit first."""
+        return list(self._outcome.findings)
+
+    @property
+    def culprit(self) -> Finding | None:
+        return next(iter(self._outcome.findings), None)
+
+    @property
+    def coverage(self) -> Coverage:
+        return self._outcome.coverage
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data: NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        outcome = self._outcome
+        findings = [_plain(finding) | {"remedy": remedy(finding)} for finding in outcome.findings]
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "culprit": findings[0] if findings else None,
+            "findings": findings,
+            **_plain(
+                {
+                    "coverage": outcome.coverage,
+                    "unpaired": outcome.unpaired,
+                    "doubts": outcome.doubts,
+                    "notes": outcome.notes,
+                    "drift": outcome.drift,
+                    "contributions": outcome.contributions,
+                    "confirmation": self.confirmation,
+                    "tolerance": self._tolerance._asdict() if self._tolerance.is_given else None,
+                    "traces": self.traces,
+                    "environments": self._environments,
+                    "differences": outcome.differences,
+                }
+            ),
+        }
+
+    def __str__(self) -> str:
+        return render(
+            self._outcome, Context(self.traces, self._tolerance, self._on, self.confirmation)
+        )
+
+    __repr__ = __str__
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, Frame):
+        return {"file": item.file, "line": item.line, "code": item.code}
+    if dataclasses.is_dataclass(item):
+        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    if isinstance(item, Mapping):
+        return {key: _plain(member) for key, member in item.items()}
+    if isinstance(item, list | tuple):
+        return [_plain(member) for member in item]
+    is_json = (
+        item is None
+        or isinstance(item, int | str)
+        or (isinstance(item, float) and math.isfinite(item))
+    )
+    return item if is_json else str(item)

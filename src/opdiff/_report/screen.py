@@ -1,0 +1,229 @@
+"""The one-screen report."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opdiff._findings import SIDES, Confirmation, Drift, Finding, Metrics, Outcome, Side
+from opdiff._judge.metrics import Tolerance
+from opdiff._judge.wording import distinguished, number, percent
+from opdiff._report.remedies import remedy
+from opdiff._report.text import counted, paragraph, printable, table
+from opdiff._trace import Frame
+
+_OTHER_FINDINGS = 5
+_UNPAIRED_NAMES = 3
+_DRIFT_STEPS = 6
+
+
+class Context(NamedTuple):
+    traces: Mapping[Side, Path]
+    tolerance: Tolerance
+    on: str | None
+    confirmation: Confirmation | None
+
+
+def render(outcome: Outcome, context: Context) -> str:
+    if outcome.findings:
+        culprit = outcome.findings[0]
+        blocks = [
+            [_divergence_headline(culprit, outcome)],
+            _place(culprit),
+            _explanation(culprit, context.confirmation),
+            _other_findings(outcome.findings[1:]),
+            _coverage(outcome) + _caveats(outcome) + _next(culprit, context),
+        ]
+    else:
+        blocks = [
+            [_quiet_headline(outcome, context)],
+            _drift(outcome),
+            _coverage(outcome) + _caveats(outcome),
+        ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _divergence_headline(culprit: Finding, outcome: Outcome) -> str:
+    total = outcome.trace_lengths[culprit.side]
+    whose = " of the reference" if culprit.side == "reference" else ""
+    when = f"step {culprit.step}, {culprit.phase}"
+    return f"DIVERGED at op {culprit.index:,} of {total:,}{whose} ({when}): {culprit.cause}"
+
+
+def _quiet_headline(outcome: Outcome, context: Context) -> str:
+    coverage = outcome.coverage
+    ops = counted(coverage.compared, "op")
+    if outcome.doubts:
+        return (
+            f"INCONCLUSIVE: nothing is wrong in the {ops} compared, but that is not the whole run"
+        )
+    if len(outcome.trace_lengths) == 1:
+        where = f" on {printable(context.on)}" if context.on else ""
+        return f"MATCH: {ops}{where} checked against float64, all within rounding"
+    if coverage.identical == coverage.compared:
+        return f"MATCH: {ops} compared, all identical"
+    given = (
+        f"{name}={number(x, 3)}" for name, x in context.tolerance._asdict().items() if x is not None
+    )
+    within = ", ".join(given) or "rounding"
+    return f"MATCH: {ops} compared, {coverage.identical:,} identical, the rest within {within}"
+
+
+def _line(frame: Frame) -> str:
+    return printable(f"{frame}   {frame.code}".rstrip())
+
+
+def _place(finding: Finding) -> list[str]:
+    module = f"  in {finding.module}" if finding.module else ""
+    lines = ["  " + printable(f"{finding.op}{module}")]
+    lines.append("  " + (_line(finding.source) if finding.source else "(no line outside torch)"))
+    if finding.user_source:
+        lines.append(f"  called from {_line(finding.user_source)}")
+    return lines
+
+
+def _between_sides(metrics: Metrics) -> str:
+    candidate, reference = distinguished(metrics.worst_candidate, metrics.worst_reference)
+    facts = [
+        f"Worst element {list(metrics.worst_index)}: {candidate} against the reference's {reference}.",
+        f"Largest error: {number(metrics.max_abs_error)} absolute, {number(metrics.max_rel_error)} "
+        f"relative, {number(metrics.max_ulps, 3)} ULPs.",
+    ]
+    if metrics.cosine is not None:
+        facts.append(f"Cosine {metrics.cosine:.6f}.")
+    for kind, counts in (
+        ("NaNs", (metrics.candidate_nans, metrics.reference_nans)),
+        ("Infinities", (metrics.candidate_infinities, metrics.reference_infinities)),
+    ):
+        if any(counts):
+            facts.append(f"{kind}: {counts[0]:,} against {counts[1]:,}.")
+    return " ".join(facts)
+
+
+def _explanation(finding: Finding, confirmation: Confirmation | None) -> list[str]:
+    lines = paragraph(finding.message)
+    if finding.metrics and finding.cause != "kernel":
+        lines += paragraph(_between_sides(finding.metrics))
+    if finding.count > 1:
+        spread = f", in {len(finding.modules)} modules" if len(finding.modules) > 1 else ""
+        where = "" if finding.cause == "random" else " at this line"
+        lines += paragraph(f"This happens {finding.count:,} times{where}{spread}.")
+    lines += paragraph(f"Remedy: {remedy(finding)}")
+    return lines + (paragraph(confirmation.message) if confirmation else [])
+
+
+def _other_findings(findings: Sequence[Finding]) -> list[str]:
+    if not findings:
+        return []
+    rows = [
+        [
+            finding.cause,
+            finding.op + (f" x{finding.count:,}" if finding.count > 1 else ""),
+            finding.module,
+            str(finding.source or ""),
+            f"({finding.side}, step {finding.step}, {finding.phase})",
+        ]
+        for finding in findings[:_OTHER_FINDINGS]
+    ]
+    rest = len(findings) - len(rows)
+    more = [f"    and {rest:,} more, which --json lists"] if rest else []
+    return [f"  {counted(len(findings), 'other finding')}:", *table(rows, "    "), *more]
+
+
+def _drift_of(drift: Drift) -> str:
+    named = (("outputs", drift.output), ("gradients", drift.gradients))
+    return ", ".join(f"{name} {number(gap)}" for name, gap in named if gap is not None)
+
+
+def _drift(outcome: Outcome) -> list[str]:
+    steps = outcome.drift
+    if not any(drift.output or drift.gradients for drift in steps):
+        return []
+    if len(steps) == 1:
+        lines = [f"  The results drifted, in relative L2: {_drift_of(steps[0])}."]
+    else:
+        shown = sorted(
+            {round(n * (len(steps) - 1) / (_DRIFT_STEPS - 1)) for n in range(_DRIFT_STEPS)}
+        )
+        rows = [[f"step {steps[at].step}", _drift_of(steps[at])] for at in shown]
+        lines = ["  The results drifted, in relative L2:", *table(rows, "    ")]
+    if shares := outcome.contributions[:3]:
+        rows = [
+            [
+                f"{100 * share.share:3.0f}%",
+                share.op,
+                str(share.source or ""),
+                (share.source.code if share.source else "")[:50],
+            ]
+            for share in shares
+        ]
+        lines += ["  The rounding that adds most to the outputs' drift:", *table(rows, "    ")]
+    return lines
+
+
+def _coverage(outcome: Outcome) -> list[str]:
+    coverage, facts = outcome.coverage, []
+    if outcome.findings:
+        facts.append(f"Ops that agree before it: {outcome.agreeing_before:,}.")
+        if outcome.inheriting:
+            facts.append(f"Ops that inherit an error: {outcome.inheriting:,}.")
+    if coverage.skipped:
+        reasons = (f"{count:,} ({reason})" for reason, count in coverage.skipped.items())
+        facts.append(f"Not compared: {', '.join(reasons)}.")
+    if coverage.not_replayed:
+        names = ", ".join(list(coverage.not_replayed)[:_UNPAIRED_NAMES])
+        total = sum(coverage.not_replayed.values())
+        facts.append(
+            f"Compared only with the other side, having no float64 reference: {total:,} ({names})."
+        )
+    lines = paragraph(" ".join(facts))
+    for side in SIDES:
+        if groups := sorted(
+            (g for g in outcome.unpaired if g.side == side), key=lambda g: -g.count
+        ):
+            listed = [
+                f"{g.op} x{g.count:,}" + (f" at {g.source}" if g.source else "")
+                for g in groups[:_UNPAIRED_NAMES]
+            ]
+            listed += ["..."] * (len(groups) > _UNPAIRED_NAMES)
+            total = sum(group.count for group in groups)
+            lines += paragraph(
+                f"Unpaired, only in the {side}: {total:,} ({', '.join(listed)}).", hanging="  "
+            )
+    return lines
+
+
+def _caveats(outcome: Outcome) -> list[str]:
+    notes = [f"Note: {note}" for note in outcome.notes[:4]]
+    sentences = (text if text.endswith(".") else f"{text}." for text in (*outcome.doubts, *notes))
+    return [line for sentence in sentences for line in paragraph(sentence, hanging="  ")]
+
+
+def _next(culprit: Finding, context: Context) -> list[str]:
+    if culprit.side not in context.traces:
+        return []
+    command = ["show", str(context.traces[culprit.side]), "--op", str(culprit.index)]
+    if culprit.cause == "kernel" and len(context.traces) == 2:
+        command = ["repro", *map(str, context.traces.values()), "-o", "repro.py"]
+    return [printable(f"  Next: opdiff {shlex.join(command)}")]
+
+
+def difference_table(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Every pair that is not identical, from the `differences` of `Report.to_dict()`."""
+    cells = [["op", "name", "module", "abs", "rel", "ULPs", "1-cosine", "off", "NaN", "inf"]]
+    for row in rows:
+        metrics: dict[str, float] = row["metrics"]  # type: ignore[assignment]
+        errors = (
+            number(float(metrics[name])) for name in ("max_abs_error", "max_rel_error", "max_ulps")
+        )
+        cells.append([
+            str(row["candidate_index"]),
+            str(row["op"]),
+            str(row["module"]),
+            *errors,
+            "" if metrics["cosine"] is None else number(1 - metrics["cosine"]),
+            percent(metrics["share_off"]),
+            f"{metrics['reference_nans']}/{metrics['candidate_nans']}",
+            f"{metrics['reference_infinities']}/{metrics['candidate_infinities']}",
+        ])  # fmt: skip
+    return table(cells, "")

@@ -1,0 +1,84 @@
+"""One side of a run. As a program, it reads its job from the process that started it."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opdiff._capture.recording import Recording
+from opdiff._devices.targets import Target
+from opdiff._errors import OpdiffError
+from opdiff._run.correction import Corrector, Plan
+from opdiff._run.loading import Function, describe_error, load
+from opdiff._run.models import build_for, record_pass
+from opdiff._run.scripts import Script, record_script
+
+Program = Callable[[], Any] | Function | Script
+
+
+class ModelError(OpdiffError):
+    """The model raised. Its trace is readable up to there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    program: Program
+    target: Target | None
+    trace: Path
+    overwrite: bool = False
+    backward: bool = False
+    cotangent: str = "ones"
+    imports: tuple[str, ...] = ()
+    plan: Plan | None = None
+
+    def record(self) -> int | str | None:
+        """In this process. Returns the program's exit status."""
+        for name in self.imports:
+            load(name)
+        recording = Recording(self.trace, self.overwrite, self.plan and Corrector(self.plan))
+        status = None
+        if isinstance(self.program, Script):
+            status = record_script(self.program, recording, self.target)
+        else:
+            self._record_model(recording)
+        if recording.failure:
+            raise OpdiffError(
+                f"{self.trace} is incomplete: {recording.failure}. Its finished steps are readable."
+            )
+        return status
+
+    def _record_model(self, recording: Recording) -> None:
+        assert self.target is not None and not isinstance(self.program, Script)
+        build = self.program.resolve() if isinstance(self.program, Function) else self.program
+        built = build_for(build, self.target)
+        try:
+            record_pass(built, self.target, recording, self.backward, self.cotangent)
+        except OpdiffError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"On {self.target}, the model raised {describe_error(error)}"
+            ) from None
+
+
+def serve(complaint: Path) -> int:
+    """Unpickles only what the parent process sends, never a file."""
+    if not (message := sys.stdin.buffer.read()):
+        return 0
+    sys.path[:], payload = pickle.loads(message)
+    try:
+        try:
+            job: Job = pickle.loads(payload)
+        except Exception as error:
+            raise OpdiffError(
+                f"A fresh process cannot load the function: {describe_error(error)}"
+            ) from None
+        job.record()
+    except ModelError as error:  # what was recorded may still hold the cause
+        print(error, file=sys.stderr)
+    except OpdiffError as error:
+        complaint.write_text(str(error), errors="backslashreplace", encoding="utf-8")
+        return 2
+    return 0

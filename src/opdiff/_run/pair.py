@@ -1,0 +1,188 @@
+"""Records both sides, each in a fresh process, and compares them."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from opdiff._devices.targets import Target, parse_target
+from opdiff._errors import OpdiffError
+from opdiff._findings import SIDES, Confirmation, Finding, Side
+from opdiff._judge import Progress
+from opdiff._judge.metrics import Tolerance
+from opdiff._ops.registry import check_tolerances
+from opdiff._report import Report
+from opdiff._report.comparing import compare_files, no_progress
+from opdiff._run import confirming
+from opdiff._run.job import Job, Program
+from opdiff._run.loading import as_function
+from opdiff._run.models import check_cotangent
+from opdiff._run.scripts import Script
+from opdiff._trace.writer import check_destination
+
+_STANDARD_ERROR = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    backward: bool = False
+    cotangent: str = "ones"
+    tolerance: Tolerance = Tolerance()  # noqa: RUF009
+    keep: Path | None = None
+    overwrite: bool = False
+    confirm: bool = False
+    imports: tuple[str, ...] = ()
+
+
+def run(
+    build: Callable[[], Any] | str | os.PathLike[str],
+    reference: str = "cpu",
+    candidate: str = "cpu",
+    backward: bool = False,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    cotangent: str = "ones",
+    keep: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    confirm: bool = False,
+) -> Report:
+    """Run one model on two targets, each in a fresh process, and compare.
+
+    Args:
+        build: returns `(model, args)` or `(model, args, kwargs)`. A closure will do, as will
+            `"FILE.py:FUNCTION"` or the path of a script.
+        reference: a target, such as `"cpu+fp64"`.
+        candidate: a target, such as `"cuda+autocast-bf16"`.
+        backward: also differentiate the output's `.loss`, or else the sum of the outputs.
+        cotangent: `"random"` weights that sum with fixed pseudo-random numbers.
+        keep: a folder for both traces. Without it, they are kept only if the runs do not match.
+        overwrite: replace traces that are already in `keep`.
+        confirm: rerun with only the culprit corrected, to see whether the divergence goes.
+
+    Example:
+        report = opdiff.run(lambda: (nn.GELU(), (torch.randn(8),)), "cpu+fp64", "cpu")
+    """
+    folder = None if keep is None else Path(keep)
+    options = Options(backward, cotangent, Tolerance(rtol, atol), folder, overwrite, confirm)
+    program = build if callable(build) else find_program(os.fspath(build), ())
+    return run_program(program, reference, candidate, options, no_progress)
+
+
+def find_program(text: str, arguments: Sequence[str]) -> Program:
+    if (function := as_function(text)) is None:
+        return Script(text, tuple(arguments))
+    if arguments:
+        raise OpdiffError(
+            f"{text} is a function, and takes no arguments, but got: {' '.join(arguments)}"
+        )
+    return function
+
+
+def check_program(program: Program, target: Target | None, backward: bool, cotangent: str) -> None:
+    check_cotangent(cotangent, backward)
+    if isinstance(program, Script):
+        program.check(target)
+        if backward:
+            raise OpdiffError(
+                "--backward needs FILE.py:FUNCTION. A script runs its own backward pass."
+            )
+    elif hasattr(program, "forward"):
+        raise OpdiffError("Pass a function that returns (model, args), not the model itself.")
+
+
+def run_program(
+    program: Program, reference: str, candidate: str, options: Options, progress: Progress
+) -> Report:
+    check_tolerances(*options.tolerance)
+    targets = dict(zip(SIDES, map(parse_target, (reference, candidate)), strict=True))
+    for side, target in targets.items():
+        check_program(program, target, options.backward, options.cotangent)
+        if options.keep:
+            check_destination(options.keep / f"{side}.h5", options.overwrite)
+    folder = options.keep or Path(tempfile.mkdtemp(prefix="opdiff-"))
+    traces = {side: folder / f"{side}.h5" for side in SIDES}
+    settings = options.overwrite, options.backward, options.cotangent, options.imports
+    jobs = {side: Job(program, targets[side], traces[side].absolute(), *settings) for side in SIDES}
+    report = None
+    try:
+        # A target that may well be absent goes first, so that its error comes first.
+        _record(sorted(jobs.values(), key=lambda job: _is_present(job.target)))
+        report = compare_files(
+            traces["reference"], traces["candidate"], options.tolerance, progress
+        )
+        if options.confirm and report.culprit:
+            report.confirmation = _confirm(report.culprit, jobs, options.tolerance, progress)
+        return report
+    finally:
+        if options.keep is None and (report is None or report.verdict == "match"):
+            shutil.rmtree(folder, ignore_errors=True)
+            if report:
+                report.traces.clear()
+
+
+def _is_present(target: Target | None) -> bool:
+    try:
+        return target is None or bool(target.device())
+    except OpdiffError:
+        return False
+
+
+def _confirm(
+    culprit: Finding, jobs: dict[Side, Job], tolerance: Tolerance, progress: Progress
+) -> Confirmation:
+    traces = {side: job.trace for side, job in jobs.items()}
+    if (plan := confirming.plan_correction(culprit, traces)) is None:
+        return confirming.cannot_confirm(culprit)
+    with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+        traces[culprit.side] = Path(folder, "corrected.h5")
+        _record([dataclasses.replace(jobs[culprit.side], trace=traces[culprit.side], plan=plan)])
+        if culprit.cause == "precision":
+            return confirming.from_results(culprit, traces)
+        rerun = compare_files(traces["reference"], traces["candidate"], tolerance, progress)
+        return confirming.from_report(culprit, rerun)
+
+
+def _record(jobs: list[Job]) -> None:
+    """The processes start together, to import torch in parallel, but take turns on the device."""
+    try:
+        messages = [pickle.dumps((sys.path, cloudpickle.dumps(job))) for job in jobs]
+    except Exception as error:  # whatever the closure holds decides what pickling raises
+        raise OpdiffError(f"The function cannot be sent to a fresh process: {error}") from None
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(_worker()) for _ in jobs]
+        for job, message, (process, complaint) in zip(jobs, messages, workers, strict=True):
+            process.communicate(message)
+            if complaint.exists():
+                raise OpdiffError(complaint.read_text(encoding="utf-8"))
+            if not job.trace.exists():
+                raise OpdiffError(
+                    f"The process for {job.target} ended with status {process.returncode} before it recorded anything."
+                )
+
+
+@contextlib.contextmanager
+def _worker() -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+        complaint = Path(folder, "error.txt")
+        # -P keeps a user's `random.py` from shadowing the library's while torch is imported.
+        command = [sys.executable, "-P", "-m", "opdiff._run.worker", str(complaint)]
+        # The program's own output must not mix with the report. Sets must iterate alike on both sides.
+        environment = {"PYTHONHASHSEED": "0"} | dict(os.environ)
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=_STANDARD_ERROR, env=environment
+        ) as process:
+            try:
+                yield process, complaint
+            finally:
+                process.kill()

@@ -1,0 +1,151 @@
+"""Seals a log into an HDF5 file in place, and reads the tables of a sealed one."""
+
+import io
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+import xxhash
+
+from opdiff._trace.log import read_at, write_at
+from opdiff._trace.schema import FORMAT_NAME, FORMAT_VERSION, HEAP_START, TABLES, Table, Tables
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+class ForeignFile(Exception):
+    """Sound HDF5, but no trace."""
+
+
+class NewerFormat(Exception):
+    """A trace in the format version that this holds."""
+
+
+class _CapturedWrites(io.RawIOBase):
+    """A file that keeps HDF5's writes in memory, so that the library never touches the disk."""
+
+    def __init__(self) -> None:
+        self.writes: list[tuple[int, bytes]] = []
+        self.size = 0
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def write(self, data: Any) -> int:
+        written = bytes(data)
+        self.writes.append((self._position, written))
+        self._position += len(written)
+        self.size = max(self.size, self._position)
+        return len(written)
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        target[:] = bytes(len(target))
+        begin = self._position
+        for start, data in self.writes:
+            low, high = max(start, begin), min(start + len(data), begin + len(target))
+            if low < high:
+                target[low - begin : high - begin] = data[low - start : high - start]
+        self._position += len(target)
+        return len(target)
+
+
+def seal(file: io.FileIO, log_end: int, tables: Tables) -> None:
+    """Wrap HDF5 metadata around a log. Until the last write, the file is still a valid log."""
+    heap_size = max(log_end - HEAP_START, HEAP_START)
+    image = _describe(heap_size, tables)
+    head = bytearray(HEAP_START)
+    for start, data in image.writes:
+        if start + len(data) <= HEAP_START:
+            head[start : start + len(data)] = data
+        elif start >= HEAP_START + heap_size:
+            write_at(file, start, data)
+        else:
+            raise OSError(f"HDF5 {h5py.version.hdf5_version} wants to write inside the heap")
+    file.truncate(image.size)
+    write_at(file, 0, head)
+
+
+def _describe(heap_size: int, tables: Tables) -> _CapturedWrites:
+    image = _CapturedWrites()
+    # The 1.8 file format checksums its metadata. Variable-length strings would escape that.
+    with h5py.File(
+        image,
+        "w",
+        libver=("v108", "v108"),
+        alignment_threshold=HEAP_START,
+        alignment_interval=HEAP_START,
+    ) as sealed:
+        unfilled = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        unfilled.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        unfilled.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        heap = sealed.create_dataset("heap", (heap_size,), "u1", dcpl=unfilled)
+        if heap.id.get_offset() != HEAP_START:
+            raise OSError(f"HDF5 {h5py.version.hdf5_version} misplaces the heap")
+        sealed.attrs["format"] = np.bytes_(FORMAT_NAME)
+        sealed.attrs["version"] = np.uint32(FORMAT_VERSION)
+        for name, table in tables.items():
+            dataset = sealed.create_dataset(name, data=table)
+            dataset.attrs["xxh3_64"] = np.uint64(
+                xxhash.xxh3_64_intdigest(table.view(np.uint8).data)
+            )
+    return image
+
+
+def read_sealed(file: io.FileIO) -> tuple[Tables, int]:
+    """The tables, and the position of the heap. HDF5 only says where data is: it reads none."""
+    with h5py.File(file, "r") as sealed:
+        if _scalar(sealed, "format", "S") != FORMAT_NAME:
+            raise ForeignFile
+        version = _scalar(sealed, "version", "iu")
+        if version is None or version < 1:
+            raise ValueError("it has no format version")
+        if version > FORMAT_VERSION:
+            raise NewerFormat(int(version))
+        heap = _plain_dataset(file, sealed, "heap", np.dtype("u1"))
+        tables = {name: _read_table(file, sealed, name) for name in TABLES}
+        return tables, heap.id.get_offset() or 0
+
+
+def _scalar(owner: Any, name: str, kinds: str) -> Any:
+    if name not in owner.attrs:
+        return None
+    attribute = owner.attrs.get_id(name)
+    return owner.attrs[name] if attribute.shape == () and attribute.dtype.kind in kinds else None
+
+
+def _plain_dataset(file: io.FileIO, sealed: Any, name: str, dtype: np.dtype[Any]) -> Any:
+    if not isinstance(sealed.get(name, getlink=True), h5py.HardLink):
+        raise ValueError(f"/{name} is missing, or is a link")
+    dataset = sealed[name]
+    if not isinstance(dataset, h5py.Dataset):
+        raise ValueError(f"/{name} is not a dataset")
+    properties = dataset.id.get_create_plist()
+    if properties.get_layout() != h5py.h5d.CONTIGUOUS or properties.get_external_count():
+        raise ValueError(f"/{name} is filtered, virtual or stored in another file")
+    if dataset.dtype != dtype or dataset.ndim != 1:
+        raise ValueError(f"/{name} has the wrong columns")
+    start = dataset.id.get_offset()
+    end = (start or 0) + dataset.size * dtype.itemsize
+    if (start is None and dataset.size) or end > os.fstat(file.fileno()).st_size:
+        raise ValueError(f"/{name} declares more data than the file holds")
+    return dataset
+
+
+def _read_table(file: io.FileIO, sealed: Any, name: str) -> Table:
+    dtype = TABLES[name]
+    dataset = _plain_dataset(file, sealed, name, dtype)
+    data = read_at(file, dataset.id.get_offset() or 0, dataset.size * dtype.itemsize)
+    if xxhash.xxh3_64_intdigest(data.data) != _scalar(dataset, "xxh3_64", "u"):
+        raise ValueError(f"the checksum of /{name} is wrong")
+    return data.view(dtype)

@@ -1,0 +1,130 @@
+"""The append-only log that a trace is while it is being recorded.
+
+A block is a header, tensor bytes, then new rows for every table. Rows only refer to what is in
+their own block or an earlier one, so any whole number of blocks is a valid trace.
+"""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from opdiff._trace.schema import FORMAT_VERSION, HEAP_START, TABLES, Bytes, Table, Tables
+
+LOG_HEADER = struct.Struct("<16sI")
+LOG_MAGIC = b"opdiff-trace-log"
+_BLOCK_HEADER = struct.Struct("<8sQQQ32x")  # magic, tensor bytes, row bytes, hash of the rows
+_BLOCK_MAGIC = b"opdiffBK"
+_ROW_COUNTS = struct.Struct(f"<{len(TABLES)}Q")
+_ALIGNMENT = 64
+_BUFFER_SIZE = 1 << 20
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def write_at(file: io.FileIO, position: int, data: Any) -> None:
+    remaining = memoryview(data).cast("B")
+    file.seek(position)
+    while remaining:
+        remaining = remaining[file.write(remaining) :]
+
+
+def read_at(file: io.FileIO, position: int, size: int) -> Bytes:
+    """Fewer than `size` bytes come back only where the file ends."""
+    data = np.empty(size, np.uint8)
+    filled = 0
+    file.seek(position)
+    while filled < size and (count := file.readinto(data[filled:].data)):
+        filled += count
+    return data[:filled]
+
+
+class Log:
+    """Writes blocks to a new file."""
+
+    def __init__(self, path: Path) -> None:
+        # Unbuffered, so that a forked child holds nothing that it could flush on exit.
+        self.file = io.FileIO(path, "x+")
+        self.rows: dict[str, list[Any]] = {name: [] for name in TABLES}
+        self.end = HEAP_START
+        self._pending = bytearray()
+        self._payload_size = 0
+        try:
+            write_at(self.file, 0, LOG_HEADER.pack(LOG_MAGIC, FORMAT_VERSION))
+        except OSError:
+            self.file.close()
+            path.unlink()
+            raise
+
+    @property
+    def is_due(self) -> bool:
+        return self._payload_size >= _BUFFER_SIZE or len(self.rows["ops"]) >= 4096
+
+    def add_bytes(self, data: Bytes) -> int:
+        """Append tensor bytes to the open block, and return their position in the heap."""
+        position = self.end + _BLOCK_HEADER.size + self._payload_size
+        if len(self._pending) + len(data) > _BUFFER_SIZE:
+            self._write_pending()
+            write_at(self.file, position, data)
+        else:
+            self._pending += data.data
+            self._pending += bytes(-len(data) % _ALIGNMENT)
+        self._payload_size += _aligned(len(data))
+        return position - HEAP_START
+
+    def flush(self) -> None:
+        """Close the open block. Its header goes last, so a torn block is never seen."""
+        if not any(self.rows.values()):
+            return
+        self._write_pending()
+        tables = [np.array(self.rows[name], dtype) for name, dtype in TABLES.items()]
+        rows = _ROW_COUNTS.pack(*map(len, tables)) + b"".join(t.tobytes() for t in tables)
+        rows_start = self.end + _BLOCK_HEADER.size + self._payload_size
+        write_at(self.file, rows_start, rows)
+        digest = xxhash.xxh3_64_intdigest(rows)
+        header = _BLOCK_HEADER.pack(_BLOCK_MAGIC, self._payload_size, len(rows), digest)
+        write_at(self.file, self.end, header)
+        self.end = _aligned(rows_start + len(rows))
+        self._payload_size = 0
+        for table in self.rows.values():
+            table.clear()
+
+    def _write_pending(self) -> None:
+        if self._pending:
+            payload_end = self.end + _BLOCK_HEADER.size + self._payload_size
+            write_at(self.file, payload_end - len(self._pending), self._pending)
+            self._pending = bytearray()
+
+
+def read_log(file: io.FileIO) -> Tables:
+    """The rows of every whole block, up to the first torn one."""
+    parts: dict[str, list[Table]] = {name: [np.empty(0, dtype)] for name, dtype in TABLES.items()}
+    for rows in _row_sections(file):
+        position = _ROW_COUNTS.size
+        for (name, dtype), count in zip(TABLES.items(), _ROW_COUNTS.unpack_from(rows), strict=True):
+            parts[name].append(np.frombuffer(rows, dtype, count, position))
+            position += count * dtype.itemsize
+    return {name: np.concatenate(chunks) for name, chunks in parts.items()}
+
+
+def _row_sections(file: io.FileIO) -> Iterator[bytes]:
+    file_size = os.fstat(file.fileno()).st_size
+    position = HEAP_START
+    while position + _BLOCK_HEADER.size <= file_size:
+        header = read_at(file, position, _BLOCK_HEADER.size).tobytes()
+        magic, payload_size, rows_size, digest = _BLOCK_HEADER.unpack(header)
+        rows_start = position + _BLOCK_HEADER.size + payload_size
+        if magic != _BLOCK_MAGIC or not _ROW_COUNTS.size <= rows_size <= file_size - rows_start:
+            return
+        rows = read_at(file, rows_start, rows_size).tobytes()
+        if xxhash.xxh3_64_intdigest(rows) != digest:
+            return
+        yield rows
+        position = _aligned(rows_start + rows_size)

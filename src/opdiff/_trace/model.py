@@ -1,0 +1,205 @@
+"""What a trace is made of: ops, the values that flow between them, and stack frames."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import torch
+
+from opdiff._trace.arguments import positions
+
+Version = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One line of a stack. `role` is "user", "package" (installed) or "library" (torch, Python)."""
+
+    file: str
+    line: int
+    function: str
+    code: str
+    role: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How a tensor lies in its buffer, or in `skipped`, why its elements were not stored."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str
+    conj: bool = False
+    neg: bool = False
+    skipped: str | None = None
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A tensor at one moment of the run.
+
+    `producer` is the index of the op that returned it and `writer` that of the op that last wrote
+    its memory. Weights and data from outside the recording have no writer.
+    """
+
+    serial: int
+    layout: Layout
+    offset: int
+    storage: int
+    writer: int | None
+    producer: int | None
+    label: str
+    state: str
+    skipped: str | None
+    storage_bytes: int = field(repr=False)
+    content_hash: tuple[int, int] | None = field(repr=False)
+    read_memory: Callable[[], torch.Tensor] = field(repr=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.layout.strides
+
+    @property
+    def device(self) -> str:
+        return self.layout.device
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.layout.shape)
+
+    @property
+    def version(self) -> Version:
+        """Shared by all views of one storage between two writes."""
+        return self.storage, -1 if self.writer is None else self.writer
+
+    @property
+    def fills_storage(self) -> bool:
+        return self.numel * self.dtype.itemsize >= self.storage_bytes
+
+    def tensor(self) -> torch.Tensor | None:
+        """A CPU copy with the recorded strides, or None where `skipped` says why not."""
+        if self.skipped:
+            return None
+        end = self.offset + span(self.shape, self.strides)
+        return self.window(self.read_memory()[self.offset : end].clone(), offset=0)
+
+    def peek(self) -> torch.Tensor:
+        """The elements without a copy. They are shared with other readers: do not write to them."""
+        return self.window(self.read_memory())
+
+    def window(self, memory: torch.Tensor, offset: int | None = None) -> torch.Tensor:
+        """This value's elements within a flat version of its storage."""
+        start = self.offset if offset is None else offset
+        view = memory.as_strided(self.shape, self.strides, start if self.numel else 0)
+        if self.layout.conj:
+            view = view.conj_physical()
+        return view.neg() if self.layout.neg else view
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+class Tensors(Sequence[torch.Tensor | None]):
+    """An op's inputs or outputs. Each is read from the file only when it is asked for."""
+
+    def __init__(self, values: tuple[Value, ...]) -> None:
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @overload
+    def __getitem__(self, index: int) -> torch.Tensor | None: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Tensors": ...
+    def __getitem__(self, index: int | slice) -> "torch.Tensor | Tensors | None":
+        if isinstance(index, slice):
+            return Tensors(self._values[index])
+        return self._values[index].tensor()
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(str, self._values))}]"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Op:
+    """One recorded op.
+
+    The outputs are the returned tensors, then any other arguments that the op wrote; `written`
+    maps the position of each written input to its position among the outputs. `site` is the stack
+    that `source` comes from: in backward, that of the `forward` op.
+    """
+
+    index: int
+    name: str
+    overload: str
+    kind: str
+    thread: int
+    step: int
+    phase: str
+    root: str
+    module: str
+    source: Frame | None
+    site: tuple[Frame, ...]
+    stack: tuple[Frame, ...]
+    forward: int | None
+    arguments: Mapping[str, Any]
+    returned: Any
+    written: Mapping[int, int]
+    input_values: tuple[Value, ...]
+    output_values: tuple[Value, ...]
+    raised: bool
+    rng: int | None
+
+    @property
+    def inputs(self) -> Tensors:
+        """The tensor arguments, as they were before the op ran."""
+        return Tensors(self.input_values)
+
+    @property
+    def outputs(self) -> Tensors:
+        """The results and the written arguments, as they were after the op ran."""
+        return Tensors(self.output_values)
+
+    @property
+    def user_source(self) -> Frame | None:
+        """The innermost frame of the user's own code, where `source` is in an installed package."""
+        own = next((frame for frame in reversed(self.site) if frame.role == "user"), None)
+        return None if own is self.source else own
+
+    def values_of(self, argument: str) -> list[Value]:
+        return [self.input_values[at] for at in positions(self.arguments.get(argument))]
+
+    def __repr__(self) -> str:
+        return f"<op {self.index}: {self.name}{self.inputs} -> {self.outputs} at {self.source}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A value that the program was run for: an outermost module's output, or a gradient."""
+
+    name: str
+    root: str
+    value: Value
+    after: int
+    thread: int

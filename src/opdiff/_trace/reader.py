@@ -1,0 +1,233 @@
+"""Reads a trace as a sequence of ops."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from opdiff._errors import TraceError
+from opdiff._trace import schema
+from opdiff._trace.arguments import CONSTANTS, decode
+from opdiff._trace.files import damaged, load_tables, open_file
+from opdiff._trace.heap import Heap
+from opdiff._trace.model import Frame, Layout, Op, Result, Value, span
+from opdiff._trace.schema import NONE
+
+_Parsed = TypeVar("_Parsed")
+_MAX_ELEMENTS = 1 << 40
+
+
+class Trace:
+    """An open trace: a sequence of ops. Get one from `opdiff.open`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        file = open_file(self.path)
+        try:
+            self._tables, heap_start = load_tables(self.path, file)
+            self._heap = Heap(self.path, file, heap_start, self._tables["buffers"])
+        except BaseException:
+            file.close()
+            raise
+        self._string = functools.cache(self._read_string)
+        self._frame = functools.cache(self._read_frame)
+        self._parsed = functools.lru_cache(1 << 16)(self._parse)
+        self._stack = functools.lru_cache(1 << 14)(self._read_stack)
+        self._value = functools.lru_cache(1 << 16)(self._read_value)
+        self._op = functools.lru_cache(1 << 15)(self._read_op)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self._tables["ops"])
+
+    def __getitem__(self, index: int) -> Op:
+        return self._op(range(len(self))[index])
+
+    def __iter__(self) -> Iterator[Op]:
+        return map(self._op, range(len(self)))
+
+    def close(self) -> None:
+        self._heap.close()
+
+    def require_ops(self) -> None:
+        if not len(self):
+            why = self.ended_early or "no torch op ran while it was being recorded"
+            raise TraceError(f"{self.path} holds no ops: {why.rstrip('.')}.")
+
+    def verify(self) -> None:
+        """Raise `TraceError` if any stored tensor is damaged."""
+        self._heap.verify()
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """Versions, devices and the settings that change numbers."""
+        return {key: item for note in self._notes("environment") for key, item in note.items()}
+
+    @property
+    def ended_early(self) -> str | None:
+        """Why the recording did not reach its end, or None if it did."""
+        for note in self._notes("end"):
+            return str(note["error"]) if note.get("error") else None
+        return "it was killed, ran out of disk, or is still being recorded"
+
+    @property
+    def unrecorded_threads(self) -> list[str]:
+        """The threads that were already running when the recording began."""
+        return [str(note.get("name")) for note in self._notes("unrecorded thread")]
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the recorder wants anyone who compares this trace to know."""
+        return [str(note.get("text")) for note in self._notes("remark")]
+
+    @property
+    def steps(self) -> int:
+        return int(self._tables["ops"]["step"].max(initial=NONE)) + 1
+
+    @property
+    def results(self) -> list[Result]:
+        return [
+            Result(self._string(name), self._string(root), self._value(value), after, thread)
+            for name, root, value, after, thread in self._tables["results"].tolist()
+        ]
+
+    def _notes(self, topic: str) -> list[dict[str, Any]]:
+        rows = self._tables["notes"].tolist()
+        return [self._parsed(dict, note) for about, note in rows if self._string(about) == topic]
+
+    def _read_string(self, number: int) -> str:
+        ends = self._tables["strings"]
+        text = self._tables["text"][ends[number - 1] if number else 0 : ends[number]]
+        return text.tobytes().decode(errors="replace")
+
+    def _parse(self, build: Callable[..., _Parsed], number: int, *context: int) -> _Parsed:
+        try:
+            return build(json.loads(self._string(number)), *context)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise damaged(self.path, f"string {number} is malformed ({error})") from None
+
+    def _read_frame(self, number: int) -> Frame:
+        file, function, code, line, role = self._tables["frames"][number].item()
+        text = self._string
+        return Frame(text(file), line, text(function), text(code), schema.ROLES[role])
+
+    def _read_stack(self, number: int) -> tuple[tuple[Frame, ...], Frame | None]:
+        frames = []
+        while number != NONE:
+            number, frame = self._tables["stacks"][number].item()
+            frames.append(self._frame(frame))
+        return tuple(reversed(frames)), next((f for f in frames if f.role != "library"), None)
+
+    def _read_value(self, serial: int) -> Value:
+        row = self._tables["values"][serial].item()
+        described, offset, buffer, storage, writer, producer, label, state = row
+        layout: Layout = self._parsed(_layout, described)
+        skipped = layout.skipped
+        if not (skipped or 0 in layout.shape or self._heap.holds(buffer)):
+            skipped = "uninitialised" if state == schema.UNINITIALISED else "not stored"
+        return Value(
+            serial=serial,
+            layout=layout,
+            offset=offset,
+            storage=storage,
+            writer=None if writer == NONE else writer,
+            producer=None if producer == NONE else producer,
+            label=self._string(label),
+            state=schema.STATES[state],
+            skipped=skipped,
+            storage_bytes=self._heap.size(buffer),
+            content_hash=self._heap.content_hash(buffer),
+            read_memory=functools.partial(self._read_memory, buffer, layout, offset),
+        )
+
+    def _read_memory(self, buffer: int, layout: Layout, offset: int) -> torch.Tensor:
+        if 0 in layout.shape:
+            return torch.empty(0, dtype=layout.dtype, device="cpu")
+        data = self._heap.read(buffer)
+        count = len(data) // layout.dtype.itemsize
+        if offset + span(layout.shape, layout.strides) > count:
+            raise damaged(self.path, f"a tensor reaches outside buffer {buffer}")
+        return torch.from_numpy(data[: count * layout.dtype.itemsize]).view(layout.dtype)
+
+    def _read_op(self, index: int) -> Op:
+        table = self._tables["ops"]
+        row = dict(zip(table.dtype.names or (), table[index].item(), strict=True))
+        start, inputs, outputs = row["operands"], row["inputs"], row["outputs"]
+        serials = self._tables["operands"][start : start + inputs + outputs].tolist()
+        values = tuple(map(self._value, serials))
+        if any(max(v.version[1], v.producer or NONE) >= index for v in values[:inputs]):
+            raise damaged(self.path, f"op {index} reads what a later op wrote")
+        site, source = self._stack(row["site"])
+        returned, written = self._parsed(_outcome, row["outcome"], inputs, outputs)
+        return Op(
+            index=index,
+            name=self._string(row["name"]),
+            overload=self._string(row["overload"]),
+            kind=schema.KINDS[row["kind"]],
+            thread=row["thread"],
+            step=row["step"],
+            phase=schema.PHASES[row["phase"]],
+            root=self._string(row["root"]),
+            module=self._string(row["module"]),
+            source=source,
+            site=site,
+            stack=self._stack(row["stack"])[0],
+            forward=None if row["forward"] == NONE else row["forward"],
+            arguments=self._parsed(_arguments, row["arguments"], inputs),
+            returned=returned,
+            written=written,
+            input_values=values[:inputs],
+            output_values=values[inputs:],
+            raised=bool(row["flags"] & schema.RAISED),
+            rng=row["rng"] if row["flags"] & schema.DREW_RANDOM else None,
+        )
+
+
+def _layout(data: dict[str, Any]) -> Layout:
+    shape, strides = tuple(data["shape"]), tuple(data["strides"])
+    skipped = str(data["skipped"]) if data.get("skipped") else None
+    dtype = CONSTANTS.get(data["dtype"])
+    if not isinstance(dtype, torch.dtype):
+        dtype, skipped = torch.uint8, f"dtype {data['dtype']} is unknown to this torch"
+    if not all(type(number) is int and 0 <= number < 1 << 62 for number in shape + strides):
+        raise ValueError("sizes must be whole numbers")
+    if not skipped and (len(shape) != len(strides) or len(shape) > 64):
+        raise ValueError("the shape and the strides do not fit")
+    count = functools.reduce(int.__mul__, (max(size, 1) for size in shape[:64]), 1)
+    if count > _MAX_ELEMENTS:
+        skipped = skipped or "too large"
+    conj, neg = bool(data.get("conj")), bool(data.get("neg"))
+    return Layout(dtype, shape, strides, str(data["device"]), conj, neg, skipped)
+
+
+def _arguments(data: dict[str, Any], inputs: int) -> dict[str, Any]:
+    return {name: decode(item, inputs) for name, item in data.items()}
+
+
+def _outcome(data: dict[str, Any], inputs: int, outputs: int) -> tuple[Any, dict[int, int]]:
+    written = {int(source): int(target) for source, target in data["written"]}
+    if not all(
+        0 <= source < inputs and 0 <= target < outputs for source, target in written.items()
+    ):
+        raise ValueError("an op writes a tensor that it does not have")
+    return decode(data["returned"], outputs), written
+
+
+def open(path: str | os.PathLike[str]) -> Trace:
+    """Open a trace for reading. A killed or still running one opens too, and is never changed.
+
+    Example:
+        with opdiff.open("run.h5") as trace:
+            for op in trace:
+                print(op.name, op.module, op.source, op.outputs)
+    """
+    return Trace(path)

@@ -1,0 +1,71 @@
+"""The tables of a trace. `docs/format.md` describes every column."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+FORMAT_NAME = b"opdiff-trace"
+FORMAT_VERSION = 1
+HEAP_START = 4096
+
+Table = npt.NDArray[Any]
+Tables = dict[str, Table]
+Bytes = npt.NDArray[np.uint8]
+
+NONE = -1
+KINDS = ("op", "opaque", "collective", "compiled")
+PHASES = ("forward", "backward", "optimizer")
+ROLES = ("user", "package", "library")
+STATES = ("initialised", "uninitialised", "partly uninitialised")
+INITIALISED, UNINITIALISED, PARTLY_UNINITIALISED = range(3)
+RAISED, DREW_RANDOM = 1, 2
+
+
+def _columns(**types: str) -> np.dtype[Any]:
+    return np.dtype([(name, "<" + code) for name, code in types.items()])
+
+
+TABLES: dict[str, np.dtype[Any]] = {
+    "text": np.dtype("u1"),
+    "strings": np.dtype("<i8"),
+    "frames": _columns(file="i4", function="i4", code="i4", line="i4", role="u1"),
+    "stacks": _columns(caller="i4", frame="i4"),
+    "buffers": _columns(
+        id="i8", size="i8", base="i8", start="i8", stored="i8", hash_high="u8", hash_low="u8"
+    ),
+    "values": _columns(
+        layout="i4",
+        offset="i8",
+        buffer="i8",
+        storage="i8",
+        writer="i8",
+        producer="i8",
+        label="i4",
+        state="u1",
+    ),
+    "operands": np.dtype("<i8"),
+    "ops": _columns(
+        name="i4",
+        overload="i4",
+        kind="u1",
+        flags="u1",
+        thread="i4",
+        step="i4",
+        phase="u1",
+        root="i4",
+        module="i4",
+        site="i4",
+        stack="i4",
+        forward="i8",
+        parent="i8",
+        arguments="i4",
+        outcome="i4",
+        operands="i8",
+        inputs="i4",
+        outputs="i4",
+        rng="u8",
+    ),
+    "results": _columns(name="i4", root="i4", value="i8", after="i8", thread="i4"),
+    "notes": _columns(topic="i4", content="i4"),
+}
