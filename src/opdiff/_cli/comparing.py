@@ -51,7 +51,7 @@ def run(
         str,
         Argument(
             metavar="FILE.py:FUNCTION",
-            help="FUNCTION returns (model, args) or (model, args, kwargs). A plain script works too.",
+            help="Returns (model, args) or (model, args, kwargs). A plain script works too.",
         ),
     ],
     reference: Annotated[str, Option(metavar="TARGET", help="The side that you trust more.")],
@@ -131,8 +131,8 @@ def check(
 def demo() -> None:
     """Find a real float16 bug in a built-in model."""
     print_lines([
-        "A small language model gives other logits in float16 than in float32, with no NaN in them.",
-        "Recording it both ways, as `opdiff run model.py:build --reference cpu --candidate cpu+fp16`.",
+        "A small language model gives wrong logits in float16, with no NaN to point the way.",
+        "This does the same as: opdiff run model.py:build --reference cpu --candidate cpu+fp16",
         "",
     ])  # fmt: skip
     from opdiff._run.loading import Function

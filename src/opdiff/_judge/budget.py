@@ -99,7 +99,12 @@ def judge_part(part: Part) -> Judgement:
     if tolerance.is_given or is_exact:
         scored = (_without_budget(part, at, got[at], want[at], tolerance) for at in live)
         return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
-    return _with_budget(part, {at: got[at] for at in live}, {at: want[at] for at in live})
+    return _with_budget(part, {at: got[at] for at in live}, {at: _widened(want[at]) for at in live})
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """An op may insist on a narrow result, as `linspace` between integer tensors does."""
+    return as_float64(tensor) if is_inexact(tensor.dtype) else tensor
 
 
 def _without_budget(

@@ -78,7 +78,7 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
 
     `drift` allows for data that left torch, as through numpy, and came back.
     """
-    if same_bytes(reference, candidate):
+    if not reference.numel or same_bytes(reference, candidate):
         return True
     left, right = reference.peek(), candidate.peek()
     if not (is_inexact(left.dtype) or is_inexact(right.dtype)):

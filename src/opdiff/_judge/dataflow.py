@@ -12,6 +12,11 @@ from opdiff._trace import Op, Trace, Value, Version
 _DISPOSABLE = ("torch/nn/init.py", "torch/utils/data/dataloader.py")
 
 
+def _caller(op: Op) -> str:
+    """The innermost file, past the one that applies a default device."""
+    return next((f.file for f in reversed(op.stack) if f.file != "torch/utils/_device.py"), "")
+
+
 class TooManyOps(Exception):
     pass
 
@@ -52,6 +57,10 @@ class Dataflow:
                 raise TooManyOps
         return [found[key] for key in sorted(found)]
 
+    def is_scratch(self, value: Value) -> bool:
+        """Whether the value is a workspace, or memory that nothing has written."""
+        return value.writer is not None and not self.writing_parts(value)
+
     def is_end(self, part: Part) -> bool:
         """Whether no later op computes with what the part wrote."""
         consumed, dead = self._liveness
@@ -77,7 +86,7 @@ class Dataflow:
             parts = parts_of(op)
             outputs = [value.version for part in parts for value in part.output_values]
             inputs = {value.version for part in parts for value in part.dependencies}
-            disposable = any(frame.file in _DISPOSABLE for frame in op.stack[-3:])
+            disposable = _caller(op) in _DISPOSABLE
             unwanted = not any(version in wanted for version in outputs)
             if unwanted and (disposable or (outputs and discarded.issuperset(outputs))):
                 dead.add(index)

@@ -46,10 +46,7 @@ def _joint_gap(gradients: list[ResultPair]) -> float:
     for result in gradients:
         if result.gap == math.inf:
             return math.inf
-        length = (
-            norm(as_float64(result.values[0].peek()).nan_to_num(0, 0, 0)) / result.loss_scales[0]
-        )
-        apart, size = math.hypot(apart, result.gap * length), math.hypot(size, length)
+        apart, size = math.hypot(apart, result.gap * result.size), math.hypot(size, result.size)
     return apart / size if size else 1.0
 
 

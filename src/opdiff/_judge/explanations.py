@@ -49,13 +49,12 @@ def random(side: Side, op: Op, twin: Op | None, metrics: Metrics | None = None) 
     elif mine.device != theirs.device:
         reason = f"{mine.device} and {theirs.device} have different generators"
     elif op.rng != twin.rng:
-        reason = (
-            "the generator's state differs, from another seed or from other draws before this one"
-        )
+        reason = "the generator's state does, from another seed or from other draws before this one"
     elif mine.dtype != theirs.dtype:
-        reason = f"one seed gives other numbers in {dtype_name(mine.dtype)} than in {dtype_name(theirs.dtype)}"
+        names = " and ".join(dtype_name(value.dtype) for value in (mine, theirs))
+        reason = f"one seed gives different numbers in {names}"
     else:
-        reason = "the generator's state is the same, but the layout, machine or torch version draws differently"
+        reason = "from the same state, another layout, machine or torch version draws differently"
     message = f"The random numbers differ: {reason}."
     return Finding.at(op, side, "random", message, metrics=metrics)
 
@@ -78,32 +77,20 @@ def unexplained(pair: Pair, obstacle: str, inherited: float) -> Finding:
     return Finding.at(op, "candidate", "tolerance", message, metrics=pair.metrics)
 
 
-def past_tolerance(op: Op, side: Side, metrics: Metrics, limits: tuple[float, float]) -> Finding:
+def past_tolerance(op: Op, metrics: Metrics, limits: tuple[float, float]) -> Finding:
     rtol, atol = limits
     message = (
         f"{percent(metrics.share_off)} of elements are outside rtol={number(rtol, 3)}, "
         f"atol={number(atol, 3)}."
     )
-    return Finding.at(
-        op, side, "tolerance", message, metrics=metrics, details={"rtol": rtol, "atol": atol}
-    )
+    details = {"rtol": rtol, "atol": atol}
+    return Finding.at(op, "candidate", "tolerance", message, metrics=metrics, details=details)
 
 
 def other_shape(op: Op, values: ValuePair, what: str = "Its output") -> Finding:
     reference, candidate = (list(value.shape) for value in values)
     message = f"{what} has shape {candidate} on the candidate, but {reference} on the reference."
     return Finding.at(op, "candidate", "structure", message)
-
-
-def branch(read: Pair) -> Finding:
-    reference, candidate = (op.returned for op in read.ops)
-    message = (
-        f"A flipped choice: Python reads {candidate} here on the candidate and {reference} on the "
-        "reference, and the runs then do different things. Every op before it rounds correctly."
-    )
-    return Finding.at(
-        read.candidate, "candidate", "precision", message, details={"how": "flipped choice"}
-    )
 
 
 def region(
@@ -117,8 +104,13 @@ def region(
 ) -> Finding:
     """The finding for a region whose sides compute different things."""
     metrics = pair.metrics if pair else None
-    if drawn := [(side, op) for side, op in found.as_recorded if op.rng is not None]:
-        return random(*drawn[-1 if drawn[-1][0] == "candidate" else 0], None, metrics)
+    drawn = dict(reversed([(side, op) for side, op in found.as_recorded if op.rng is not None]))
+    if len(drawn) == 2:
+        return random("candidate", drawn["candidate"], None, metrics)
+    if drawn:
+        side, op = drawn.popitem()
+        message = f"Only the {side} draws random numbers here, as dropout does outside eval()."
+        return Finding.at(op, side, "structure", message, metrics=metrics)
     if pair and arguments and not pair.other_shape:
         return argument(pair.candidate, arguments[0], metrics)
     own = dict(zip(SIDES, pair.ops, strict=True)) if pair else {}
@@ -137,7 +129,7 @@ def region(
     if not any(computing.values()) and (finding := _without_ops(anchors, links, pair, arguments)):
         return finding
     ops = computing if any(computing.values()) else ops
-    side: Side = "candidate" if ops["candidate"] else "reference"
+    side = "candidate" if ops["candidate"] else "reference"
     if not ops[side]:
         return _rewired(anchors, exits, pair, what)
     if found.as_recorded:

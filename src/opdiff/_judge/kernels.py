@@ -80,7 +80,8 @@ def _evidence(judgement: Judgement, got: Any, share_off: float) -> str:
     is_text, should_text = distinguished(has, should)
     text = f"From its own inputs, element {list(element)} should be {should_text}, but is {is_text}"
     if judgement.allowed and math.isfinite(apart := abs(has - should)):
-        text += f": off by {number(apart)}, where rounding explains about {number(judgement.allowed, 1)}"
+        allowed = number(judgement.allowed, 1)
+        text += f": off by {number(apart)}, where rounding explains about {allowed}"
     count = round(share_off * got.numel())
     extent = f"{percent(share_off)} of elements are" if count > 1 else "One element is"
     return f"{text}. {extent} off."

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
 from opdiff._judge.pairs import Pair
 from opdiff._ops import traits
-from opdiff._trace import Frame, Op, Value, Version
+from opdiff._trace import Frame, Op
 
 OpKey = tuple[Side, int]
 UNPAIRED = "unpaired"
@@ -29,25 +29,6 @@ def _repeat_key(finding: Finding) -> Hashable:
     if finding.cause == "argument":
         return finding.cause, finding.source, finding.details.get("argument")
     return finding.cause, finding.source
-
-
-class Taint:
-    """The values of one trace that descend from something."""
-
-    def __init__(self) -> None:
-        self._versions: set[Version] = set()
-
-    def __contains__(self, value: Value) -> bool:
-        return value.version in self._versions
-
-    def reaches(self, values: Iterable[Value]) -> bool:
-        return bool(self._versions) and any(value.version in self._versions for value in values)
-
-    def add(self, op: Op) -> None:
-        self._versions.update(v.version for v in op.output_values if v.writer == op.index)
-
-    def add_value(self, value: Value) -> None:
-        self._versions.add(value.version)
 
 
 class Ledger:
@@ -100,8 +81,9 @@ class Ledger:
     def add(self, finding: Finding) -> None:
         self._findings.append(finding)
 
-    def has(self, *causes: str) -> bool:
-        return any(finding.cause in causes or not causes for finding in self._findings)
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._findings)
 
     def findings(self) -> tuple[Finding, ...]:
         """Repeats grouped, the culprit first, and the rest in the order that they happened."""

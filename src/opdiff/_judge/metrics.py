@@ -133,23 +133,31 @@ def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metri
         start += len(left)
     index = tuple(int(i) for i in np.unravel_index(-worst.position, reference.shape))
     a_size, b_size, apart = lengths.tolist()
-    has_angle = min(a_size, b_size) > 0 and max(a_size, b_size, apart) < math.inf
-    cosine = (
-        (a_size / b_size + b_size / a_size - apart / a_size * apart / b_size) / 2
-        if has_angle
-        else None
-    )
+    absolute, relative, ulps = largest.tolist()
+    off_count, *non_finite = counts.tolist()
     return Metrics(
-        reference.numel(),
-        *largest.tolist(),
-        _ratio(apart, max(a_size, b_size)),
-        None if cosine is None else max(-1.0, min(cosine, 1.0)),
-        int(counts[0]) / reference.numel(),
-        index,
-        as_comparable(reference[index]).item(),
-        as_comparable(candidate[index]).item(),
-        *counts[1:].tolist(),
-    )  # type: ignore[call-arg]
+        elements=reference.numel(),
+        max_abs_error=absolute,
+        max_rel_error=relative,
+        max_ulps=ulps,
+        relative_l2=_ratio(apart, max(a_size, b_size)),
+        cosine=_cosine(a_size, b_size, apart),
+        share_off=off_count / reference.numel(),
+        worst_index=index,
+        worst_reference=as_comparable(reference[index]).item(),
+        worst_candidate=as_comparable(candidate[index]).item(),
+        reference_nans=non_finite[0],
+        reference_infinities=non_finite[1],
+        candidate_nans=non_finite[2],
+        candidate_infinities=non_finite[3],
+    )
+
+
+def _cosine(a: float, b: float, apart: float) -> float | None:
+    """Of the angle between two vectors, from their lengths and their distance."""
+    if not (min(a, b) > 0 and max(a, b, apart) < math.inf):
+        return None
+    return max(-1.0, min((a / b + b / a - apart / a * apart / b) / 2, 1.0))
 
 
 def _integer_error(left: Tensor, right: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ import functools
 import math
 from dataclasses import dataclass
 
-from opdiff._findings import Difference, Metrics
+from opdiff._align import Row
+from opdiff._findings import SIDES, Difference, Metrics, Side
 from opdiff._judge.metrics import Tolerance, measure, same_bytes
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
-from opdiff._trace import Op, Value
+from opdiff._trace import Op, Trace, Value
 
 ValuePair = tuple[Value, Value]
 
@@ -18,8 +19,9 @@ def coarsest_unit(*ops: Op) -> float:
     return max((unit(value.dtype) for value in values), default=0.0)
 
 
-def is_identical(metrics: Metrics) -> bool:
-    return metrics.max_abs_error == 0
+def ops_in(row: Row, *traces: Trace) -> dict[Side, Op]:
+    indices = zip(SIDES, traces, row, strict=False)
+    return {side: trace[index] for side, trace, index in indices if index is not None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,19 @@ class Pair:
     @property
     def ops(self) -> tuple[Op, Op]:
         return self.reference, self.candidate
+
+    @property
+    def sides(self) -> list[tuple[Side, Op]]:
+        return [("reference", self.reference), ("candidate", self.candidate)]
+
+    @property
+    def is_cast(self) -> bool:
+        """Or a copy into new memory."""
+        return traits.role(self.candidate) == "move" and not self.candidate.written
+
+    @property
+    def has_other_shapes(self) -> bool:
+        return bool(self.other_shape) or any(a.shape != b.shape for a, b in self.inputs)
 
     @functools.cached_property
     def all_outputs(self) -> list[ValuePair]:
@@ -93,7 +108,7 @@ class Pair:
             for a, b in self.outputs
             if a.numel and not same_bytes(a, b)
         )
-        return [(values, metrics) for values, metrics in measured if not is_identical(metrics)]
+        return [(values, metrics) for values, metrics in measured if metrics.max_abs_error]
 
     @property
     def is_identical(self) -> bool:

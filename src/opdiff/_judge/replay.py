@@ -101,12 +101,11 @@ def obstacle(op: Op) -> str | None:
         if value.skipped or value.numel > _MOST_ELEMENTS:
             return value.skipped or "too large"
     # A size from someone else's file must not decide how much memory is taken here.
-    room = max((value.numel for value in op.output_values), default=0)
-    for name in _SIZE_ARGUMENTS:
-        sizes = op.arguments.get(name)
-        if room and isinstance(sizes, list) and all(type(size) is int for size in sizes):
-            if math.prod(sizes) > max(room, *(value.numel for value in op.input_values), 1):
-                return "sizes that do not fit its output"
+    room = max((value.numel for value in (*op.input_values, *op.output_values)), default=0)
+    for sizes in map(op.arguments.get, _SIZE_ARGUMENTS):
+        is_shape = isinstance(sizes, list) and all(type(size) is int for size in sizes)
+        if is_shape and math.prod(sizes or ()) > max(room, 1 << 20):
+            return "sizes that do not fit its output"
     return None
 
 

@@ -1,5 +1,6 @@
 """Reruns a stretch of one trace in float64, each op reading what the rerun itself computed."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -87,6 +88,9 @@ class Rerun:
         op = part.op
         if self._unscaled and (traits.is_loss_scaling(op) or traits.is_unscaling(op)):
             return {position: self.read(part.inputs[0]) for position in part.outputs}
+        if self._unscaled and "grad_scale" in op.arguments:  # a fused optimizer unscales for itself
+            op = dataclasses.replace(op, arguments={**op.arguments, "grad_scale": None})
+            part = dataclasses.replace(part, op=op)
         if reason := obstacle(op):
             raise CannotReplay(reason)
         kinks = [value for name in tables.KINKS.get(op.name, ()) for value in op.values_of(name)]

@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
 from opdiff._align.likeness import best_assignment, distances
-from opdiff._findings import SIDES, Side
-from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.metrics import gap, norm, value_gap
 from opdiff._judge.pairs import ValuePair
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64
-from opdiff._trace import Op, Result, Trace, Value
+from opdiff._trace import Result, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +33,11 @@ class ResultPair:
             as_float64(v.peek()) / s for v, s in zip(self.values, self.loss_scales, strict=True)
         )
         return gap(left, right) if left.shape == right.shape else math.inf
+
+    @functools.cached_property
+    def size(self) -> float:
+        """The L2 norm of the reference's finite elements."""
+        return norm(as_float64(self.values[0].peek()).nan_to_num(0, 0, 0)) / self.loss_scales[0]
 
 
 def _step_of(trace: Trace, result: Result) -> int:
@@ -99,71 +102,3 @@ def _without_repeats(pairs: list[ResultPair]) -> list[ResultPair]:
     return list({tuple(v.serial for v in pair.values): pair for pair in reversed(pairs)}.values())[
         ::-1
     ]
-
-
-class LooseEnds:
-    """What unpaired ops wrote and nothing used, in each stretch between two pairs."""
-
-    def __init__(self, flows: dict[Side, Dataflow]) -> None:
-        self._flows = flows
-        self._stretch = 0
-        self._ops: list[tuple[int, Side, Op]] = []
-        self._size = functools.cache(
-            lambda value: norm(as_float64(value.peek()).nan_to_num(0, 0, 0))
-        )
-
-    def add(self, side: Side, op: Op) -> None:
-        self._ops.append((self._stretch, side, op))
-
-    def next_stretch(self) -> None:
-        self._stretch += 1
-
-    def by_stretch(self, named: set[tuple[Side, int]]) -> list[dict[Side, list[Value]]]:
-        """Only where both sides have some: what one side alone adds, such as logging, is no fault."""
-        sides = Counter(stretch for stretch, _ in {(s, side) for s, side, _ in self._ops})
-        ends: defaultdict[int, dict[Side, list[Value]]] = defaultdict(
-            lambda: {s: [] for s in SIDES}
-        )
-        for stretch, side, op in self._ops:
-            flow = self._flows[side]
-            if sides[stretch] == 2 and (side, op.index) not in named:
-                first = (
-                    p.output_values[0] for p in flow.parts(op.index) if p.outputs and flow.is_end(p)
-                )
-                ends[stretch][side] += (
-                    value for value in first if value.numel and not value.skipped
-                )
-        return [found for found in ends.values() if all(found.values())]
-
-    def likeliest_twins(self, side: Side, value: Value, twin_side: Side) -> list[Value]:
-        """The other side's unpaired outputs that could be the same tensor, likeliest first."""
-        writer = self._flows[side].writer(value)
-        same_steps = len({flow.trace.steps for flow in self._flows.values()}) == 1
-        rivals = [
-            output
-            for output in self._outputs[twin_side].get(value.numel, [])
-            if not (same_steps and writer)
-            or self._flows[twin_side].trace[output.writer or 0].step == writer.step
-        ]
-        if value.label and (same_name := [rival for rival in rivals if rival.label == value.label]):
-            return same_name[-1:]
-        if len(rivals) > 3:
-            nearest = distances([value], rivals)[0].argsort()[:2]
-            similar_size = min(rivals, key=lambda rival: abs(self._size(rival) - self._size(value)))
-            return [*(rivals[at] for at in nearest), similar_size]
-        return sorted(rivals, key=lambda rival: value_gap(rival, value))
-
-    @functools.cached_property
-    def _outputs(self) -> dict[Side, dict[int, list[Value]]]:
-        outputs: dict[Side, dict[int, list[Value]]] = {side: {} for side in SIDES}
-        for _, side, op in self._ops:
-            for position in traits.result_outputs(op):
-                if not (value := op.output_values[position]).skipped:
-                    outputs[side].setdefault(value.numel, []).append(value)
-        return outputs
-
-
-def gap_in_any_order(left: Value, right: Value) -> float:
-    """For tensors that hold the same numbers in another layout, such as a transposed weight."""
-    a, b = (as_float64(value.peek()).flatten() for value in (left, right))
-    return math.inf if a.is_complex() or b.is_complex() else gap(a.sort().values, b.sort().values)

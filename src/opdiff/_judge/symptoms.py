@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdiff._findings import Finding, Side
-from opdiff._judge.dataflow import Dataflow
+from opdiff._findings import Finding, Metrics, Side
+from opdiff._judge.pairs import Pair
 from opdiff._judge.replay import CannotReplay, Part, replay
 from opdiff._judge.results import ResultPair
 from opdiff._judge.wording import number, percent
@@ -15,6 +15,7 @@ from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64, dtype_name, is_inexact
 from opdiff._trace import Op, Value
 
+LOST_DIGITS = "lost digits"
 _SUMS = ("aten.add", "aten.sub", "aten.addcmul", "aten.addcdiv", "aten.lerp", "aten._foreach_add")
 
 
@@ -52,7 +53,7 @@ def _collapse(got: Tensor, exact: Tensor) -> _Symptom:
             return _Symptom(
                 "collapsed values", f"{before} different values become {after} in {name}"
             )
-    return _Symptom("lost digits", f"later ops depend on digits that {name} does not keep")
+    return _Symptom(LOST_DIGITS, f"later ops depend on digits that {name} does not keep")
 
 
 def _stall(part: Part, got: Tensor, exact: Tensor) -> _Symptom | None:
@@ -88,49 +89,45 @@ def _effect(side: Side, result: ResultPair, own: float) -> str:
     return f"That leaves the {side}'s {result.name} {extent}."
 
 
-def rounding_finding(
-    flow: Dataflow, part: Part, result: ResultPair, own: float, flipped: list[Op], repeats: int
-) -> Finding:
-    op = part.op
+def _symptom_of(part: Part, flipped: list[Op], repeats: int) -> _Symptom:
     try:
         exact = replay(part)
     except CannotReplay:
         exact = {}
-    outputs = [(op.output_values[at].peek(), tensor) for at, tensor in exact.items()]
+    outputs = [(part.op.output_values[at].peek(), tensor) for at, tensor in exact.items()]
     floats = [(got, tensor) for got, tensor in outputs if is_inexact(got.dtype) and got.numel()]
-    symptom = _Symptom("lost digits", "its result is not what float64 gives")
-    if floats:
-        symptom = _collapse(*floats[0])
-        stall = _stall(part, *floats[0]) if repeats > 1 or symptom.how == "lost digits" else None
-        if symptom.how == "lost digits" and flipped:
-            symptom = _flip(flipped[0])
-        symptom = next(filter(None, (_out_of_range(*both) for both in floats)), stall or symptom)
-    elif flipped:
-        symptom = _flip(flipped[0])
+    if not floats:
+        return _flip(flipped[0] if flipped else part.op)
+    if symptom := next(filter(None, (_out_of_range(*both) for both in floats)), None):
+        return symptom
+    symptom = _collapse(*floats[0])
+    is_vague = symptom.how == LOST_DIGITS
+    stall = _stall(part, *floats[0]) if repeats > 1 or is_vague else None
+    return stall or (_flip(flipped[0]) if is_vague and flipped else symptom)
+
+
+def rounding(
+    side: Side,
+    part: Part,
+    result: ResultPair,
+    own: float,
+    flipped: list[Op],
+    repeats: int,
+    scaler_skips: bool,
+) -> Finding:
+    symptom = _symptom_of(part, flipped, repeats)
     message = (
         f"The op rounds correctly, but its rounding does harm ({symptom.how}): {symptom.evidence}. "
-        f"{_effect(flow.side, result, own)}"
+        f"{_effect(side, result, own)}"
     )
     details = {"how": symptom.how, "result": result.name, "damage": own}
-    if _makes_scaler_skip(flow, op):
-        message += f" GradScaler therefore skips step {op.step} on the {flow.side} only."
-        details["skipped_step"] = op.step
-    return Finding.at(op, flow.side, "precision", message, details=details)
+    if scaler_skips:
+        message += f" GradScaler therefore skips step {result.step} on the {side} only."
+        details["skipped_step"] = result.step
+    return Finding.at(part.op, side, "precision", message, details=details)
 
 
-def _makes_scaler_skip(flow: Dataflow, cause: Op) -> bool:
-    for index in range(cause.index, len(flow.trace)):
-        op = flow.trace[index]
-        if op.step > cause.step:
-            break
-        if traits.is_unscaling(op) and not op.raised:
-            found = op.output_values[op.written[op.arguments["found_inf"].position]]
-            if found.peek().any():
-                return True
-    return False
-
-
-def input_finding(
+def cast_input(
     side: Side, op: Op, narrow: Value, wide: Value, result: ResultPair, own: float
 ) -> Finding:
     symptom = _out_of_range(narrow.peek(), wide.peek()) or _collapse(narrow.peek(), wide.peek())
@@ -139,10 +136,23 @@ def input_finding(
         f"{name} ({narrow}) was cast before the recording, and that rounding does harm "
         f"({symptom.how}): {symptom.evidence}. {_effect(side, result, own)}"
     )
-    details = {
-        "how": symptom.how,
-        "result": result.name,
-        "damage": own,
-        "tensor": narrow.label or None,
-    }
-    return Finding.at(op, side, "precision", message, details=details)
+    details = {"how": symptom.how, "result": result.name, "damage": own}
+    return Finding.at(op, side, "precision", message, details=details | {"tensor": narrow.label})
+
+
+def flip_between_sides(pair: Pair, result: ResultPair) -> Finding:
+    message = (
+        "A flipped choice: from inputs that differ only by rounding, the sides choose "
+        f"differently here, and the {result.name} ends up different."
+    )
+    details = {"how": "flipped choice", "result": result.name}
+    op, metrics = pair.candidate, pair.metrics
+    return Finding.at(op, "candidate", "precision", message, metrics=metrics, details=details)
+
+
+def unaccounted(op: Op, result: ResultPair, metrics: Metrics | None) -> Finding:
+    message = (
+        f"The sides first come far apart here, and the {result.name} ends up different, yet no op "
+        "is wrong given its own inputs, and no rounding accounts for it."
+    )
+    return Finding.at(op, "candidate", "tolerance", message, metrics=metrics)

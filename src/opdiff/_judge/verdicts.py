@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 from opdiff._align import align
-from opdiff._findings import SIDES, Outcome, Side
+from opdiff._findings import SIDES, Contribution, Outcome, Side
 from opdiff._judge.automatic import AutomaticJudge
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.drift import contributions, drift_per_step
 from opdiff._judge.explicit import ExplicitJudge
-from opdiff._judge.garbage import UNINITIALISED, Garbage
+from opdiff._judge.garbage import UNINITIALISED, reads_raw_garbage
 from opdiff._judge.kernels import Check, kernel_finding
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.precision import PrecisionJudge
 from opdiff._judge.replay import plain_torch
+from opdiff._judge.results import ResultPair
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
 
@@ -28,9 +29,8 @@ def _admit(trace: Trace, name: str, ledger: Ledger) -> None:
         )
     ledger.notes += trace.remarks
     if threads := trace.unrecorded_threads:
-        ledger.notes.append(
-            f"Not recorded in the {name}, since they were already running: threads {', '.join(threads)}."
-        )
+        names = ", ".join(threads)
+        ledger.notes.append(f"The {name} omits threads that were already running: {names}")
 
 
 def judge_pair(
@@ -55,12 +55,13 @@ def judge_pair(
             judge.judge_row(row)
         progress("Judging results", 0, 1)
         judge.finish()
-        zeros, shares = set(), ()
+        zeros: set[ResultPair] = set()
+        shares: tuple[Contribution, ...] = ()
         if isinstance(judge, AutomaticJudge):
             precision = PrecisionJudge(flows, judge.departures, ledger)
             precision.judge(judge.results)
             zeros = precision.zeros
-            shares = () if ledger.has() else contributions(flows, judge.results, zeros)
+            shares = () if ledger.has_findings else contributions(flows, judge.results, zeros)
         drift = drift_per_step(judge.results, zeros)
     reference.verify()
     candidate.verify()
@@ -72,7 +73,7 @@ def judge_one(
     trace: Trace, check: Callable[[Op], Check], subject: str, progress: Progress
 ) -> Outcome:
     """`check` replays an op, and `subject` names whose kernel it tests."""
-    ledger, garbage = Ledger(), Garbage()
+    ledger = Ledger()
     _admit(trace, "trace", ledger)
     with plain_torch():
         for op in trace:
@@ -80,7 +81,7 @@ def judge_one(
             if (role := traits.role(op)) in ("view", "read"):
                 continue
             ledger.advance(None, op.index)
-            if role == "allocation" or garbage.is_read_by("candidate", op):
+            if role == "allocation" or reads_raw_garbage(op):
                 ledger.skipped(UNINITIALISED)
             elif (checked := check(op)).judgement is None:
                 ledger.skipped(checked.obstacle.partition(":")[0])

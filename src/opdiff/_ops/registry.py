@@ -41,7 +41,7 @@ def register_op(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Tell opdiff how to judge an op, in the process that compares. A second call replaces the first.
+    """Tell opdiff how to judge an op, in the process that compares. The last call wins.
 
     Args:
         op: `"namespace::name"`, or the op itself.

@@ -85,7 +85,7 @@ def result_outputs(op: Op) -> list[int]:
 
 
 def output_places(op: Op) -> dict[Any, int]:
-    """`result_outputs`, keyed so that equivalent ops agree: by return slot or by written argument."""
+    """`result_outputs`, keyed so that equivalent ops agree: by return slot or written argument."""
     places: dict[int, Any] = {
         op.written[position]: (name, place)
         for name, argument in op.arguments.items()
@@ -114,10 +114,13 @@ def is_pointwise(op: Op) -> bool:
     return kernel is not None and torch.Tag.pointwise in kernel.tags
 
 
+def is_grad_scalers(op: Op) -> bool:
+    """Whether `GradScaler` ran this op, or the forward op that this is the backward of."""
+    return bool(op.site) and op.site[-1].file == "torch/amp/grad_scaler.py"
+
+
 def is_loss_scaling(op: Op) -> bool:
-    """Whether this is `GradScaler` multiplying the loss, or the backward of that."""
-    inner = op.site[-1] if op.name == "aten.mul" and op.site else None
-    return inner is not None and inner.function == "scale" and "grad_scaler" in inner.file
+    return op.name == "aten.mul" and is_grad_scalers(op) and op.site[-1].function == "scale"
 
 
 def is_unscaling(op: Op) -> bool:

@@ -40,7 +40,7 @@ class NonFinite(NamedTuple):
     """The first op whose output holds one, or that is given one from outside the recording."""
 
     op: Op
-    count: int
+    elements: int
     from_outside: bool
 
 

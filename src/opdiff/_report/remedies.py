@@ -10,17 +10,17 @@ _BY_CAUSE = {
     "compiler": "Keep this line out of the compiled graph, and report it.",
     "argument": "Make the argument the same: look for a changed configuration or library default.",
     "input": "Load the same weights and data on both sides, or seed before making them.",
-    "random": "Seed both sides alike and draw in one dtype on the CPU, or switch dropout off with eval().",
-    "structure": "Make both sides run the same code on the same shapes: check flags, versions and train/eval.",
-    "tolerance": "Give the op a float64 reference with opdiff.register_op, to learn which side is wrong.",
+    "random": "Seed both sides alike and draw on the CPU in one dtype, or use eval() for dropout.",
+    "structure": "Make both sides run the same code: check flags, shapes, versions and train/eval.",
+    "tolerance": "To learn which side is wrong, give the op a reference with opdiff.register_op.",
 }
 _BY_SYMPTOM = {
-    "overflow": "Do this op, and those that use its result, in float32 or bfloat16, or scale its input down.",
-    "underflow": "Do this op in float32 or bfloat16, or scale its input up; for gradients, use GradScaler.",
+    "overflow": "Do this op and the next in float32 or bfloat16, or scale its input down.",
+    "underflow": "Do this op in float32 or bfloat16, or scale it up: for gradients, by GradScaler.",
     "collapsed values": "Keep these values in float32, or as integers, until after they are used.",
     "stalled sum": "Keep the running total in float32.",
     "flipped choice": "Compute the scores that the choice depends on in float32.",
-    "lost digits": "Keep this op and the next ones in a wider dtype, or rearrange them to avoid cancellation.",
+    "lost digits": "Do this op and the next in a wider dtype, or rearrange them not to cancel.",
 }
 
 

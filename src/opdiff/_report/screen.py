@@ -54,9 +54,7 @@ def _quiet_headline(outcome: Outcome, context: Context) -> str:
     coverage = outcome.coverage
     ops = counted(coverage.compared, "op")
     if outcome.doubts:
-        return (
-            f"INCONCLUSIVE: nothing is wrong in the {ops} compared, but that is not the whole run"
-        )
+        return f"INCONCLUSIVE: no finding in the {ops} compared, but that shows too little"
     if len(outcome.trace_lengths) == 1:
         where = f" on {printable(context.on)}" if context.on else ""
         return f"MATCH: {ops}{where} checked against float64, all within rounding"

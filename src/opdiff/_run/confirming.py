@@ -4,7 +4,7 @@ from pathlib import Path
 
 from opdiff._align import align
 from opdiff._findings import SIDES, Confirmation, Finding, Side
-from opdiff._judge.precision import RUINED, damage
+from opdiff._judge.precision import RUINED, damage_between_sides
 from opdiff._judge.replay import plain_torch
 from opdiff._judge.results import named_results
 from opdiff._judge.wording import number, other
@@ -95,12 +95,7 @@ def from_results(culprit: Finding, traces: dict[Side, Path]) -> Confirmation:
             for r in named_results(reference, candidate)
             if (r.name, r.step) == (name, culprit.step)
         ]
-        left = [
-            r.gap
-            if r.kind == "gradient"
-            else damage(r, *(value.peek() for value in r.values[::-1]))
-            for r in results
-        ]
+        left = [damage_between_sides(result) for result in results]
     if not left:
         return cannot_confirm(culprit)
     opening, gap = f"Rerun with {_CORRECTIONS['precision']}", number(max(left))

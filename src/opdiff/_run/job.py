@@ -37,7 +37,9 @@ class Job:
         """In this process. Returns the program's exit status."""
         for name in self.imports:
             load(name)
-        recording = Recording(self.trace, self.overwrite, self.plan and Corrector(self.plan))
+        recording = Recording(
+            self.trace, self.overwrite, Corrector(self.plan) if self.plan else None
+        )
         status = None
         if isinstance(self.program, Script):
             status = record_script(self.program, recording, self.target)

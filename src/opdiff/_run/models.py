@@ -119,8 +119,8 @@ def record_pass(
         _weighted_sum(tensors, cotangent).backward(retain_graph=cotangent == "ones")
         if cotangent == "ones" and _gradient_vanishes(built, tensors):
             text = (
-                "The sum of the outputs has a gradient of zero, as after a softmax, so the backward "
-                "pass carries only noise. Test it with --cotangent random."
+                "The sum of the outputs has a gradient of zero, as after a softmax, so the "
+                "backward pass carries only noise. Test it with --cotangent random."
             )
             recorder.note("remark", {"text": text})
 

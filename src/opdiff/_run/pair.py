@@ -167,7 +167,8 @@ def _record(jobs: list[Job]) -> None:
                 raise OpdiffError(complaint.read_text(encoding="utf-8"))
             if not job.trace.exists():
                 raise OpdiffError(
-                    f"The process for {job.target} ended with status {process.returncode} before it recorded anything."
+                    f"The process for {job.target} ended with status {process.returncode} "
+                    "before it recorded anything."
                 )
 
 
@@ -177,7 +178,7 @@ def _worker() -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
         complaint = Path(folder, "error.txt")
         # -P keeps a user's `random.py` from shadowing the library's while torch is imported.
         command = [sys.executable, "-P", "-m", "opdiff._run.worker", str(complaint)]
-        # The program's own output must not mix with the report. Sets must iterate alike on both sides.
+        # Sets must iterate alike on both sides, and prints must not mix with the report.
         environment = {"PYTHONHASHSEED": "0"} | dict(os.environ)
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=_STANDARD_ERROR, env=environment

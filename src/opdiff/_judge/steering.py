@@ -1,0 +1,81 @@
+"""Numbers that leave tensors and steer the program, after which the sides may rightly differ."""
+
+import math
+
+from opdiff._findings import SIDES, Finding, Side
+from opdiff._judge.pairs import Pair
+from opdiff._ops import traits
+from opdiff._trace import Op, Trace
+
+_SAMPLER = "torch/utils/data/sampler.py"
+
+
+def skipped_steps(trace: Trace) -> dict[int, Op]:
+    """For each step in which `GradScaler` found an overflow, the op that found it."""
+    checks = (op for op in trace if traits.is_unscaling(op) and not op.raised)
+    flags = (
+        (op, op.output_values[op.written[op.arguments["found_inf"].position]]) for op in checks
+    )
+    return {op.step: op for op, flag in flags if not flag.skipped and flag.peek().any()}
+
+
+class Steering:
+    """`derailed` is the finding to fall back on, if nothing else explains why the runs part."""
+
+    def __init__(self, reference: Trace, candidate: Trace) -> None:
+        self.scalar_drift = 0.0  # how far apart the numbers that Python has read are
+        self.derailed: Finding | None = None
+        self._branch: Pair | None = None
+        self._order_is_random = False
+        skipped = dict(zip(SIDES, map(skipped_steps, (reference, candidate)), strict=True))
+        self.lone_skip: tuple[Side, Op] | None = None
+        if steps := skipped["reference"].keys() ^ skipped["candidate"].keys():
+            side = next(side for side in SIDES if min(steps) in skipped[side])
+            self.lone_skip = side, skipped[side][min(steps)]
+            self.derailed = _skip_finding(*self.lone_skip)
+
+    def note_read(self, pair: Pair) -> None:
+        a, b = pair.reference.returned, pair.candidate.returned
+        if a == b or not all(isinstance(number, int | float) for number in (a, b)):
+            return
+        if math.isfinite(a) and math.isfinite(b):
+            self.scalar_drift = max(self.scalar_drift, abs(a - b) / max(abs(a), abs(b)))
+        if all(not math.isfinite(number) or float(number).is_integer() for number in (a, b)):
+            self._branch = pair
+
+    def note_random(self, op: Op) -> None:
+        self._order_is_random |= any(frame.file == _SAMPLER for frame in op.stack)
+
+    def has_parted(self, op: Op) -> bool:
+        """Whether the sides are known to be doing different things by the time of this op."""
+        if self._order_is_random or self.derailed is None:
+            return self._order_is_random
+        if self.lone_skip and self.derailed.index == self.lone_skip[1].index:
+            return (op.step, op.phase == "optimizer") > (self.derailed.step, False)
+        return op.step >= self.derailed.step
+
+    def explains(self, finding: Finding) -> bool:
+        """Whether the departure follows a branch that the sides took differently."""
+        if self._branch is None:
+            return False
+        read = self._branch.ops[SIDES.index(finding.side)]
+        if read.step != finding.step or read.index > finding.index:
+            return False
+        self.derailed = _branch_finding(self._branch)
+        return True
+
+
+def _branch_finding(read: Pair) -> Finding:
+    reference, candidate = (op.returned for op in read.ops)
+    message = (
+        f"A flipped choice: Python reads {candidate} here on the candidate and {reference} on the "
+        "reference, and the runs then do different things. Every op before it rounds correctly."
+    )
+    details = {"how": "flipped choice"}
+    return Finding.at(read.candidate, "candidate", "precision", message, details=details)
+
+
+def _skip_finding(side: Side, op: Op) -> Finding:
+    message = f"GradScaler finds an overflow here, and skips step {op.step} on the {side} only."
+    details = {"how": "overflow", "skipped_step": op.step}
+    return Finding.at(op, side, "precision", message, details=details)

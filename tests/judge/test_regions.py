@@ -1,0 +1,127 @@
+"""The sides run different ops for the same thing."""
+
+import math
+
+import pytest
+import torch
+from faults import planted, scaled
+from support import assert_match, blamed, line_of, trace_on
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import opdiff
+
+
+class Layer(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style = style
+        self.norm, self.qkv = nn.LayerNorm(32), nn.Linear(32, 96)
+        self.up, self.down = nn.Linear(32, 48), nn.Linear(48, 32)
+
+    def normalise(self, x):
+        if "norm" not in self.style:
+            return self.norm(x)
+        centred = x - x.mean(-1, keepdim=True)
+        spread = (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+        return centred / spread * self.norm.weight + self.norm.bias
+
+    def attend(self, q, k, v):
+        if "attention" not in self.style:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        if "early scale" in self.style:
+            q = q / math.sqrt(8)
+        scores = q @ k.mT
+        if "early scale" not in self.style and "no scale" not in self.style:
+            scores = scores / math.sqrt(8)
+        future = torch.ones(10, 10, dtype=torch.bool).triu(1)
+        return scores.masked_fill(future, -math.inf).softmax(-1) @ v
+
+    def activate(self, x):
+        if "gelu" in self.style:
+            return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+        return F.gelu(x)
+
+    def body(self, x):
+        q, k, v = self.qkv(self.normalise(x)).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        x = x + self.attend(q * 2, k, v).transpose(1, 2).flatten(2)
+        return x + self.down(self.activate(self.up(x.tanh())))
+
+    def forward(self, x):
+        if "checkpoint" in self.style:
+            return checkpoint(self.body, x, use_reentrant=False)
+        return self.body(x)
+
+
+def record(style="", target="cpu", fault=None, backward=True):
+    def build():
+        model = nn.Sequential(Layer(style), Layer(style), nn.Tanh())
+        if "inference" in style:
+            model.forward = torch.inference_mode()(model.forward)
+        return model, (torch.randn(2, 10, 32),)
+
+    return trace_on(build, target, backward=backward, fault=fault)
+
+
+STYLES = ["norm", "attention", "gelu", "checkpoint", "norm, attention, gelu, checkpoint"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu+bf16", "cpu+autocast-fp16"])
+@pytest.mark.parametrize("style", STYLES)
+def test_rewrite_is_a_match_with_nearly_every_op_compared(style, target):
+    report = opdiff.compare(record(), record(style, target))
+    assert_match(report)
+    assert report.coverage.compared >= 0.9 * report.coverage.ops, report
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu+bf16"])
+def test_moving_a_scale_across_a_matmul_is_a_match(target):
+    assert_match(opdiff.compare(record("attention"), record("attention, early scale", target)))
+
+
+def test_math_attention_matches_fused():
+    assert_match(opdiff.compare(record(target="cpu+sdpa-math"), record()))
+
+
+def test_inference_mode_matches_although_its_ops_arrive_whole():
+    report = opdiff.compare(
+        record(target="cpu+fp64", backward=False), record("inference", backward=False)
+    )
+    assert_match(report)
+    assert not report.coverage.not_replayed
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("addmm", 0),
+        ("_softmax", 1),
+        ("erf", 0),
+        ("tanh", 1),
+        ("_softmax_backward_data", 0),
+        ("bmm", 5),
+    ],
+)
+def test_fault_before_inside_or_after_a_region_is_the_only_finding(name, call, swapped):
+    traces = record(), record("norm, attention, gelu", fault=planted(name, scaled(1e-3), call=call))
+    report = opdiff.compare(*traces[:: -1 if swapped else 1])
+    side = "reference" if swapped else "candidate"
+    assert [(f.op, f.cause, f.side) for f in report.findings] == [(f"aten.{name}", "kernel", side)]
+
+
+@pytest.mark.parametrize("name", ["", "_backward"])
+def test_fault_in_the_fused_kernel_is_found(name):
+    op = f"_scaled_dot_product_flash_attention_for_cpu{name}"
+    report = opdiff.compare(record("attention"), record(fault=planted(op, scaled(1e-3), call=1)))
+    assert blamed(report) == (f"aten.{op}", "kernel")
+    assert report.culprit.source.line == line_of(Layer, "F.scaled_dot")
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu+bf16"])
+def test_rewrite_that_drops_the_scale_is_structure(target):
+    report = opdiff.compare(record(), record("attention, no scale", target))
+    assert {finding.cause for finding in report.findings} == {"structure"}, report
+    assert report.culprit.source.function == "attend"
+    assert report.culprit.module == "0"
