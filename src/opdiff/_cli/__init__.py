@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from opdiff._cli import comparing, recording, showing
+from opdiff._cli import comparing, recording, reproducing, showing
 from opdiff._errors import OpdiffError
 from opdiff._version import __version__
 
@@ -22,6 +22,7 @@ app.command(context_settings={"allow_interspersed_args": False})(recording.recor
 app.command()(comparing.compare)
 app.command()(comparing.run)
 app.command()(comparing.check)
+app.command()(reproducing.repro)
 app.command()(showing.show)
 
 
