@@ -8,6 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opdiff._capture.modules import ModulePath
+
+# No graph is this large, so older nodes are forgotten and a long run's memory stays bounded.
+_REMEMBERED_NODES = 1 << 19
+
+
+class Checkpoint(NamedTuple):
+    """Where `checkpoint` was called."""
+
+    module: ModulePath
+    stack: int
+
 
 class Site(NamedTuple):
     """What a backward op takes from its forward op."""
@@ -16,6 +28,8 @@ class Site(NamedTuple):
     module: int
     stack: int
     op: int
+    name: str
+    checkpoint: Checkpoint | None
 
 
 def running_node() -> Any:
@@ -27,41 +41,64 @@ def accumulated_leaf(node: Any) -> torch.Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
+def _next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def _letters(name: str) -> str:
+    """`addmm` for both `aten.addmm_` and `AddmmBackward0`."""
+    return name.rpartition(".")[2].partition("Backward")[0].replace("_", "").lower()
+
+
 class _Numbering:
-    def __init__(self) -> None:
+    def __init__(self, next_number: int) -> None:
         self.sites: dict[int, Site] = {}
-        self.next_number: int = torch._C._autograd._get_sequence_nr()
+        self.next_number = next_number
         self.rebased: Site | None = None
+        self.last_found: Site | None = None
 
 
 class ForwardSites:
     def __init__(self) -> None:
         self._own = threading.local()
-        self._threads: list[_Numbering] = []
-        self._numbering()
+        self._own.numbering = _Numbering(_next_node_number())
+        self._threads: list[_Numbering] = [self._own.numbering]
+        self._last_use: dict[int, Site] = {}  # by the address of a leaf tensor
 
-    def claim(self, site: Site, wrote_to_view: bool) -> None:
+    def claim(self, site: Site, inputs: list[torch.Tensor], written: list[int]) -> None:
         """The nodes made since this thread's previous op belong to the op at `site`."""
         numbering = self._numbering()
-        first, numbering.next_number = numbering.next_number, torch._C._autograd._get_sequence_nr()
+        first, numbering.next_number = numbering.next_number, _next_node_number()
+        # Writing to a view makes two more nodes afterwards, to splice it into its base.
+        late = numbering.rebased
+        own = first + 2 if late else first
         for number in range(first, numbering.next_number):
-            # Writing to a view makes two more nodes afterwards, to splice it into its base.
-            late = numbering.rebased if number < first + 2 else None
-            numbering.sites[number] = late or site
-        numbering.rebased = site if wrote_to_view else None
+            numbering.sites[number] = late if late and number < own else site
+            numbering.sites.pop(number - _REMEMBERED_NODES, None)
+        tracked = [tensor for tensor in inputs if tensor.requires_grad]
+        if own < numbering.next_number:
+            self._last_use |= {tensor._cdata: site for tensor in tracked if tensor.is_leaf}
+        rebases = (
+            tracked and torch.is_grad_enabled() and any(inputs[at]._is_view() for at in written)
+        )
+        numbering.rebased = site if rebases else None
 
     def site_of(self, node: Any) -> Site | None:
-        """A device runs backward on a thread of its own, so other threads are searched too."""
+        own = self._numbering()
+        if (leaf := accumulated_leaf(node)) is not None:  # no op made this node
+            return self._last_use.get(leaf._cdata, own.last_found)
+        # Backward may run on another thread than forward did, and threads reuse each other's
+        # numbers. The node's name tells them apart, unless they ran the same op.
         number = node._sequence_nr()
-        for numbering in (self._numbering(), *self._threads):
-            if number in numbering.sites:
-                return numbering.sites[number]
-        return None
+        found = [other.sites[number] for other in (own, *self._threads) if number in other.sites]
+        if len(self._threads) > 1:
+            found.sort(key=lambda site: _letters(site.name) != _letters(node.name()))
+        own.last_found = found[0] if found else None
+        return own.last_found
 
     def _numbering(self) -> _Numbering:
         numbering: _Numbering | None = getattr(self._own, "numbering", None)
         if numbering is None:
-            numbering = self._own.numbering = _Numbering()
-            numbering.next_number = 0 if self._threads else numbering.next_number
+            numbering = self._own.numbering = _Numbering(0)
             self._threads.append(numbering)
         return numbering

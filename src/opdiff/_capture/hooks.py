@@ -43,18 +43,24 @@ def _replace(stack: contextlib.ExitStack, owner: object, name: str, replacement:
     setattr(owner, name, replacement)
 
 
+def _sees_stand_ins() -> bool:
+    """Under `vmap`, `grad` or `jit.trace`, a module's tensors are not those that ops get."""
+    return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+
+
 def _follow_modules(recorder: Recorder, stack: contextlib.ExitStack) -> None:
     def enter(module: nn.Module, _args: object) -> None:
         if torch.compiler.is_dynamo_compiling() or is_tracing() or not active_mode(recorder):
             return
-        if tensors := recorder.modules.enter(module):
+        if (tensors := recorder.modules.enter(module)) and not _sees_stand_ins():
             recorder.label(tensors)
 
     def leave(module: nn.Module, _args: object, output: object) -> None:
         if torch.compiler.is_dynamo_compiling() or is_tracing():
             return
         mode = active_mode(recorder)
-        if mode and (left := recorder.modules.leave(module)) and autograd.running_node() is None:
+        left = recorder.modules.leave(module) if mode else None
+        if mode and left and autograd.running_node() is None and not _sees_stand_ins():
             name = f"{left.path} output".lstrip()
             recorder.add_results(name, left.root, output, mode.thread)
 
@@ -65,7 +71,8 @@ def _follow_modules(recorder: Recorder, stack: contextlib.ExitStack) -> None:
 def _follow_threads(recorder: Recorder, stack: contextlib.ExitStack) -> None:
     """Number threads as they start, and pool tasks as they are submitted, whichever worker runs."""
     numbers = itertools.count(1)
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
             recorder.note("unrecorded thread", {"name": thread.name})
@@ -112,9 +119,10 @@ def _refuse_compile(recorder: Recorder, stack: contextlib.ExitStack) -> None:
         # Also kept in the trace, in case the program catches the error and carries on.
         recorder.close("it reached torch.compile, which opdiff cannot record yet")
         recorder.failure = "the program calls torch.compile"
-        raise OpdiffError(
+        recorder.refusal = OpdiffError(
             "This program calls a function or module made by torch.compile, which opdiff cannot "
             "record yet. To record it running eagerly, set TORCHDYNAMO_DISABLE=1."
         )
+        raise recorder.refusal
 
     _replace(stack, eval_frame, "_callback_from_stance", refuse)

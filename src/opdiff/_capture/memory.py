@@ -1,5 +1,7 @@
 """Follows the bytes of one storage: what was stored of it, and what is still uninitialised."""
 
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -17,11 +19,21 @@ _SMALLEST_PATCHED = 1 << 12
 # Charged to each patch, so that a chain's length is bounded as well as its bytes.
 _PATCH_OVERHEAD = 1 << 10
 
+Span = tuple[int, Bytes]  # a position in a storage, and the bytes that were there
+
+
+class Seen(NamedTuple):
+    """A view that has been given a row in the values table since the last write."""
+
+    serial: int
+    producer: int
+    label: str
+
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     size = tensor.element_size()
     start = int(tensor.storage_offset()) * size
-    return start, start + span(tensor.shape, tensor.stride()) * size
+    return start, start + span(tensor.size(), tensor.stride()) * size
 
 
 def _hash(data: Bytes) -> int:
@@ -41,13 +53,18 @@ class Memory:
         self.origin = origin
         self.writer = NONE
         self.buffer = NONE
-        self.values: dict[tuple[int, int], int] = {}  # the views seen since the last write
+        self.writes_under_way = 0  # on other threads, whose changes are not from outside
+        self.values: dict[tuple[int, int], Seen] = {}  # by layout and offset
         # False when every byte was written, True when none was, else True for each that was not.
         self._unwritten: bool | npt.NDArray[np.bool_] = False
         self._digest = 0
         # Kept once a large storage is used in small parts, which then need not hash all of it.
         self._pages: list[int] | None = None
         self._patched_bytes = 0
+
+    @property
+    def is_untouched(self) -> bool:
+        return self._unwritten is True
 
     def covered_by(self, tensor: torch.Tensor) -> bool:
         return tensor.nbytes >= self.size and byte_range(tensor) == (0, self.size)
@@ -64,6 +81,8 @@ class Memory:
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         """Whether the bytes under the tensor differ from those last seen."""
+        if self.writes_under_way or not tensor.numel():
+            return False
         start, end = self._whole_pages(*byte_range(tensor))
         if self._pages is not None:
             first = start // _PAGE
@@ -76,9 +95,7 @@ class Memory:
             self._pages = _page_hashes(data)
         return False
 
-    def before_partial_write(
-        self, tensors: list[torch.Tensor], writer: TraceWriter
-    ) -> "Span | None":
+    def before_partial_write(self, tensors: list[torch.Tensor], writer: TraceWriter) -> Span | None:
         """Keep the bytes that the write may change, if the storage is worth a patch."""
         if self.size < _SMALLEST_PATCHED and self._unwritten is False:
             return None
@@ -87,7 +104,7 @@ class Memory:
         starts, ends = zip(*map(byte_range, tensors), strict=True)
         return min(starts), host_bytes(tensors[0], min(starts), max(ends)).copy()
 
-    def store_change(self, tensor: torch.Tensor, before: "Span", writer: TraceWriter) -> None:
+    def store_change(self, tensor: torch.Tensor, before: Span, writer: TraceWriter) -> None:
         start, old = before
         end = start + len(old)
         patch = make_patch(old, host_bytes(tensor, start, end), start)
@@ -114,7 +131,7 @@ class Memory:
         if not self._unwritten_bytes().any():
             self._unwritten = False
 
-    def mark_changed(self, tensor: torch.Tensor, before: "Span") -> None:
+    def mark_changed(self, tensor: torch.Tensor, before: Span) -> None:
         """After a scatter, the elements whose bytes changed are known to be initialised."""
         if self._unwritten is False:
             return
@@ -146,13 +163,10 @@ class Memory:
         size = tensor.element_size()
         strides = (*(stride * size for stride in tensor.stride()), 1)
         first = self._unwritten_bytes()[byte_range(tensor)[0] :]
-        return np.lib.stride_tricks.as_strided(first, (*tensor.shape, size), strides)
+        return np.lib.stride_tricks.as_strided(first, (*tensor.size(), size), strides)
 
     def _whole_pages(self, start: int, end: int) -> tuple[int, int]:
         return start - start % _PAGE, min(end + -end % _PAGE, self.size)
 
     def _read(self, tensor: torch.Tensor) -> Bytes:
         return host_bytes(tensor, 0, self.size) if self.size else np.empty(0, np.uint8)
-
-
-Span = tuple[int, Bytes]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opdiff._capture.kernels import run_kernel
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import signature_of
 
@@ -15,7 +16,7 @@ class RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder, thread: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
         self.thread = thread
 
@@ -31,7 +32,17 @@ class RecordingMode(TorchDispatchMode):
         try:
             yield
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            self._remove()
+
+    def _remove(self) -> None:
+        """The program may have entered modes of its own, and not left them yet."""
+        if self not in _modes():
+            return
+        later = []
+        while (mode := torch._C._pop_torch_dispatch_stack(None)) is not self:
+            later.append(mode)
+        for mode in reversed(later):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
     def __torch_dispatch__(
         self,
@@ -41,9 +52,10 @@ class RecordingMode(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        signature = signature_of(func) if self.recorder.is_open and not is_tracing() else None
-        if signature is None:
+        if is_tracing() or (signature := signature_of(func)) is None:
             return func(*args, **kwargs)
+        if not self.recorder.is_open:
+            return run_kernel(func, args, kwargs)
         arguments = signature.bind(args, kwargs)
         if correction := self.recorder.correction:
             corrected = correction.before(self.recorder.next_index, signature.name, arguments)
@@ -51,9 +63,9 @@ class RecordingMode(TorchDispatchMode):
                 args, kwargs, arguments = (), corrected, corrected
         call = self.recorder.begin(signature, arguments, self.thread)
         if call is None:
-            return func(*args, **kwargs)
+            return run_kernel(func, args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            result = run_kernel(func, args, kwargs)
         except BaseException:
             self.recorder.finish(call, None, raised=True)
             raise
@@ -66,10 +78,14 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def _modes() -> list[Any]:
+    depths = range(torch._C._len_torch_dispatch_stack())
+    return [torch._C._get_dispatch_stack_at(depth) for depth in depths]
+
+
 def active_mode(recorder: Recorder) -> RecordingMode | None:
     """The mode that records the calling thread. There is none inside an op, such as `cond`."""
-    for depth in range(torch._C._len_torch_dispatch_stack()):
-        mode = torch._C._get_dispatch_stack_at(depth)
+    for mode in _modes():
         if isinstance(mode, RecordingMode) and mode.recorder is recorder and recorder.is_open:
             return mode
     return None

@@ -44,7 +44,7 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
 
 
 def _owner_on_stack(module: nn.Module) -> nn.Module:
-    """A method such as `generate` or a direct `forward` runs no hook, but its `self` is the root."""
+    """`generate` or a direct `forward` runs no hook, but its `self` is the root."""
     owner = module
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -61,24 +61,26 @@ class Modules:
         self._known: dict[int, _Known] = {}
         self._running = _Running()
 
-    @property
-    def current(self) -> ModulePath:
+    def outside(self, depth: int) -> ModulePath | None:
+        """The running module, not counting that many of the innermost ones."""
         calls = self._running.calls
-        return calls[-1][2] if calls else OUTSIDE
+        return calls[-1 - depth][2] if depth < len(calls) else None
 
     def enter(self, module: nn.Module) -> list[tuple[str, Tensor]]:
         """Returns the named parameters and buffers of a root that is seen for the first time."""
         calls = self._running.calls
         known = self._lookup(module)
-        # A checkpoint reruns a block with no module around it, so remember whose part it is.
-        root = calls[-1][1] if calls else known and known.root()
+        if calls:
+            root = calls[-1][1]
+        else:  # a checkpoint reruns a block with no module around it, so remember whose part it is
+            earlier = known.root() if known else None
+            root = _owner_on_stack(module if earlier is None else earlier)
         tensors = []
-        if root is None or known is None or known.root() is not root:
-            root = _owner_on_stack(module) if root is None else root
+        if known is None or known.root() is not root:
             tensors = self._index(root)
             known = self._lookup(module)
-        is_part = known is not None and known.root() is root
-        calls.append((id(module), root, known.path if known and is_part else self.current))
+        path = known.path if known and known.root() is root else self.outside(0)
+        calls.append((id(module), root, path or OUTSIDE))
         return tensors
 
     def leave(self, module: nn.Module) -> ModulePath | None:

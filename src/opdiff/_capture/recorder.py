@@ -10,20 +10,16 @@ from typing import Any, Protocol
 
 import torch
 
-from opdiff._capture import autograd
 from opdiff._capture.modules import Modules
+from opdiff._capture.places import Places, Whereabouts
 from opdiff._capture.signatures import Signature
-from opdiff._capture.stacks import Stack, Stacks
-from opdiff._capture.steps import Steps
 from opdiff._capture.values import PendingWrite, Values
 from opdiff._devices.backend import rng_fingerprint
 from opdiff._devices.environment import describe_environment
+from opdiff._errors import OpdiffError
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
-from opdiff._trace.schema import NONE
 from opdiff._trace.writer import Place, TraceWriter
-
-_PHASE_OF_ACTIVITY = {"recompute": "backward", "scaler step": "optimizer"}
 
 
 @dataclass(slots=True)
@@ -31,14 +27,12 @@ class Call:
     """An op whose inputs are recorded and which has yet to finish."""
 
     signature: Signature
-    place: Place
-    stack: Stack
+    where: Whereabouts
     arguments: int
     tensors: list[torch.Tensor]
     inputs: list[int]
     written: list[int]
     pending: list[PendingWrite]
-    gradient_of: str | None
     random_source: tuple[torch.device, torch.Generator | None] | None
     rng: int | None
 
@@ -60,14 +54,12 @@ class Recorder:
         self.is_open = True
         self.correction = correction
         self.failure: str | None = None
+        self.refusal: OpdiffError | None = None
         self.modules = Modules()
         self._writer = writer
         self._lock = threading.RLock()
         self._values = Values(writer)
-        self._stacks = Stacks(writer)
-        self._steps = Steps()
-        self._forward_sites = autograd.ForwardSites()
-        self._last_backward_site: dict[int, autograd.Site] = {}
+        self._places = Places(writer, self.modules)
         self._last_place: dict[int, Place] = {}
         self._json: dict[str, int] = {}
         self._environment: dict[str, Any] = {}
@@ -90,7 +82,7 @@ class Recorder:
     def end_step(self) -> None:
         with self._bookkeeping():
             if self.is_open:
-                self._steps.end()
+                self._places.steps.end()
                 self._writer.flush()
 
     def note(self, topic: str, content: dict[str, Any]) -> None:
@@ -133,6 +125,7 @@ class Recorder:
                 self.is_open = False
                 self._writer.abandon()
                 if not isinstance(error, OSError):
+                    self.failure = f"{type(error).__name__} was raised while an op was being stored"
                     raise
                 self.failure = error.strerror or str(error)
                 warnings.warn(
@@ -144,9 +137,8 @@ class Recorder:
     def _begin(self, signature: Signature, arguments: dict[str, Any], thread: int) -> Call:
         if not self._environment:
             self._note_environment()
-        stack, node = self._stacks.current(), autograd.running_node()
-        leaf = autograd.accumulated_leaf(node)
-        place = self._last_place[thread] = self._place(stack, node, leaf is not None, thread)
+        where = self._places.locate(thread)
+        place = self._last_place[thread] = where.place
         tensors: list[torch.Tensor] = []
         written: list[int] = []
         encoded = {}
@@ -160,78 +152,46 @@ class Recorder:
         random_source = _random_source(arguments, tensors) if signature.may_draw else None
         return Call(
             signature=signature,
-            place=place,
-            stack=stack,
+            where=where,
             arguments=self._intern(encoded),
             tensors=tensors,
             inputs=inputs,
             written=written,
             pending=self._values.prepare([tensors[at] for at in written], signature.scatters),
-            gradient_of=None if leaf is None else self._values.label_of(leaf),
             random_source=random_source,
             rng=rng_fingerprint(*random_source) if random_source else None,
         )
 
-    def _place(self, stack: Stack, node: Any, accumulates: bool, thread: int) -> Place:
-        site = None
-        phase = _PHASE_OF_ACTIVITY.get(stack.activity, stack.activity)
-        if node is not None and phase != "optimizer":
-            phase = "backward"
-            if accumulates:  # no forward op made this node; it follows the gradient's own op
-                site = self._last_backward_site.get(thread)
-            elif stack.activity != "recompute" and (site := self._forward_sites.site_of(node)):
-                self._last_backward_site[thread] = site
-        if site is None:
-            root, module = map(self._writer.string, self.modules.current)
-            site = autograd.Site(root, module, stack.number, NONE)
-        step, phase_number = self._steps.admit(phase), schema.PHASES.index(phase)
-        return Place(thread, step, phase_number, *site[:3], stack.number, site.op)
-
     def _finish(self, call: Call, result: Any, raised: bool) -> None:
-        signature, place, writer = call.signature, call.place, self._writer
-        tensors: list[torch.Tensor] = []
-        returned = encode(result, tensors)
-        position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
-        written = []
-        for at in call.written:
-            if id(call.tensors[at]) not in position_of:
-                position_of[id(call.tensors[at])] = len(tensors)
-                tensors.append(call.tensors[at])
-            written.append([at, position_of[id(call.tensors[at])]])
+        signature, place, writer = call.signature, call.where.place, self._writer
+        tensors, outcome = _outcome(call, result)
         if self.correction and not raised:
             self.correction.after(tensors)
+        if signature.views and self._values.shows_outside_write(call.tensors, tensors):
+            call.inputs = [self._values.read(tensor, place) for tensor in call.tensors]
         for write in call.pending:
             self._values.commit(write, place, signature.scatters)
         outputs = [
             self._values.output(t, place, allocates=signature.allocates, views=signature.views)
             for t in tensors
         ]
-        self._claim_nodes(call)
+        self._places.claim_nodes(call.where, signature.name, call.tensors, call.written)
         identity = writer.string(signature.name), writer.string(signature.overload)
         writer.op(
             (*identity, schema.KINDS.index(signature.kind)),
             place,
             call.arguments,
-            self._intern({"returned": returned, "written": written}),
+            self._intern(outcome),
             call.inputs,
             outputs,
             schema.RAISED * raised | schema.DREW_RANDOM * _drew_random(call),
             call.rng or 0,
         )
-        if call.gradient_of is not None and outputs:
-            name = f"gradient of {call.gradient_of or 'a leaf tensor'}"
+        if call.where.leaf is not None and outputs:
+            name = f"gradient of {self._values.label_of(call.where.leaf) or 'a leaf tensor'}"
             writer.result(name, place.root, outputs[0], place.thread)
-        if call.stack.activity == "scaler step":  # ends the step even if the optimizer is skipped
+        if call.where.ends_step:
             self.end_step()
-
-    def _claim_nodes(self, call: Call) -> None:
-        place = call.place
-        forward = self._writer.op_count if place.forward == NONE else place.forward
-        written = (call.tensors[at] for at in call.written)
-        rebases = torch.is_grad_enabled() and any(t._is_view() for t in written)
-        rebases = rebases and any(tensor.requires_grad for tensor in call.tensors)
-        site = autograd.Site(place.root, place.module, place.site, forward)
-        self._forward_sites.claim(site, rebases)
 
     def _intern(self, data: Any) -> int:
         key = repr(data)  # several times quicker than making the JSON
@@ -244,6 +204,20 @@ class Recorder:
         if (environment := describe_environment()) != self._environment:
             self._environment = environment
             self._writer.note("environment", environment)
+
+
+def _outcome(call: Call, result: Any) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    """The outputs: what the op returned, then any other argument that it wrote."""
+    tensors: list[torch.Tensor] = []
+    returned = encode(result, tensors)
+    position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
+    written = []
+    for at in call.written:
+        if id(call.tensors[at]) not in position_of:
+            position_of[id(call.tensors[at])] = len(tensors)
+            tensors.append(call.tensors[at])
+        written.append([at, position_of[id(call.tensors[at])]])
+    return tensors, {"returned": returned, "written": written}
 
 
 def _random_source(

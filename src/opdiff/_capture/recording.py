@@ -51,6 +51,8 @@ class Recording:
         finally:
             if Recording._active is self:
                 Recording._active = None
+        if self._recorder and self._recorder.refusal and _describe(error) is None:
+            raise self._recorder.refusal  # the program caught it, or a thread died of it
 
     @property
     def failure(self) -> str | None:

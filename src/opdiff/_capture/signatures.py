@@ -10,6 +10,7 @@ from opdiff._ops import tables
 from opdiff._ops.traits import functional_name
 
 _ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
+_METADATA_QUERIES = ("aten::sym_is_contiguous",)
 _TRAINING_FLAGS = ("training", "use_input_stats")
 
 
@@ -47,6 +48,9 @@ def signature_of(func: Any) -> Signature | None:
     if isinstance(func, torch._ops.HigherOrderOperator):
         return Signature(f"higher_order.{func.name()}")
     if func.namespace in tables.UNRECORDED_NAMESPACES:
+        return None
+    # A subclass is asked for its sizes through ops that the dispatcher itself does not know.
+    if not torch._C._dispatch_has_kernel(func.name()) or func.name() in _METADATA_QUERIES:
         return None
     schema = func._schema
     name = schema.name.replace("::", ".")

@@ -21,6 +21,8 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LONGEST_LINE = 400
 _AROUND_THE_MODE = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
+_CHECKPOINT = "torch/utils/checkpoint.py", "checkpoint"
+_MODULE_CALL = "torch/nn/modules/module.py", "_call_impl"
 
 # The innermost of these functions on a stack decides what its ops belong to.
 _ACTIVITIES = {
@@ -40,10 +42,18 @@ _ACTIVITIES = {
 }
 
 
+def _activity(frame: Frame) -> str | None:
+    return _ACTIVITIES.get((frame.file, frame.function))
+
+
 @dataclass(frozen=True, slots=True)
 class Stack:
+    """`checkpoint` is the stack of the innermost `checkpoint` call, if the op is inside one."""
+
     number: int
     activity: str
+    checkpoint: int | None
+    modules_in_checkpoint: int
 
 
 class Stacks:
@@ -51,6 +61,9 @@ class Stacks:
         self._writer = writer
         self._folder = Path.cwd().resolve()
         self._known: dict[tuple[int, ...], Stack] = {}
+        self._frames: dict[int, list[Frame]] = {}
+        self._distinct: dict[Frame, Frame] = {}  # stacks share their frames, to save memory
+        self._reruns: dict[tuple[int, int], Stack] = {}
         self._code_in_use: dict[int, Any] = {}  # held, so that no id in a key is reused
         self._files: dict[tuple[str, Path | None], tuple[str, str | None]] = {}
 
@@ -63,6 +76,28 @@ class Stacks:
         if (stack := self._known.get(whole := tuple(key))) is None:
             stack = self._known[whole] = self._describe(sys._getframe(1))
         return stack
+
+    def rerun_under(self, checkpoint: int, rerun: Stack) -> Stack:
+        """The frames of a checkpoint's rerun, as if it had been started by the first call."""
+        if (stack := self._reruns.get(key := (checkpoint, rerun.number))) is None:
+            frames = self._frames[rerun.number]
+            start = max(at for at, frame in enumerate(frames) if _activity(frame) == "recompute")
+            joined = self._frames[checkpoint] + frames[start + 1 :]
+            stack = self._reruns[key] = self._stack(joined, rerun.activity)
+        return stack
+
+    def _stack(self, frames: list[Frame], activity: str) -> Stack:
+        calls = [(frame.file, frame.function) for frame in frames]
+        if _CHECKPOINT not in calls:
+            return Stack(self._number(frames), activity, None, 0)
+        depth = len(calls) - calls[::-1].index(_CHECKPOINT)
+        modules = calls[depth:].count(_MODULE_CALL)
+        return Stack(self._number(frames), activity, self._number(frames[:depth]), modules)
+
+    def _number(self, frames: list[Frame]) -> int:
+        number = self._writer.stack(frames)
+        self._frames[number] = frames
+        return number
 
     def _describe(self, frame: FrameType | None) -> Stack:
         frames: list[Frame] = []
@@ -78,9 +113,10 @@ class Stacks:
             if role is not None and (frames or file not in _AROUND_THE_MODE):
                 line = frame.f_lineno or 0
                 text = linecache.getline(code.co_filename, line, frame.f_globals).strip()
-                frames.append(Frame(file, line, code.co_name, text[:_LONGEST_LINE], role))
+                found = Frame(file, line, code.co_name, text[:_LONGEST_LINE], role)
+                frames.append(self._distinct.setdefault(found, found))
             frame = frame.f_back
-        return Stack(self._writer.stack(frames[::-1]), activity or "forward")
+        return self._stack(frames[::-1], activity or "forward")
 
     def _locate(self, filename: str, backend: Path | None) -> tuple[str, str | None]:
         """A file's name without the install folder, and its role. opdiff's own files have none."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opdiff._capture.memory import Memory, Span, byte_range
+from opdiff._capture.memory import Memory, Seen, Span, byte_range
 from opdiff._devices.backend import describe_device
 from opdiff._trace import Layout, schema
 from opdiff._trace.schema import NONE
@@ -30,6 +30,8 @@ def _skip_reason(tensor: torch.Tensor) -> str | None:
         return "quantized tensor"
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         return f"tensor subclass {type(tensor).__name__}"
+    if torch._is_functional_tensor(tensor):
+        return "tensor without data"
     if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
         return "tensor without data"
     if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
@@ -51,7 +53,14 @@ class PendingWrite:
     """The tensors of one storage that an op is about to write."""
 
     tensors: list[torch.Tensor]
+    memory: Memory | None
     before: Span | None
+
+    def stayed_in_range(self) -> bool:
+        """An `out=` argument may grow within its storage."""
+        start, old = self.before or (0, ())
+        ranges = (byte_range(tensor) for tensor in self.tensors if tensor.numel())
+        return all(start <= low and high <= start + len(old) for low, high in ranges)
 
 
 class Values:
@@ -80,9 +89,22 @@ class Values:
             memory.store(tensor, self._writer)
         elif for_view and memory.size > _LARGEST_CHECKED_FOR_A_VIEW:
             pass
-        elif tensor.numel() and memory.has_changed(tensor):
+        elif memory.has_changed(tensor):
             memory = self._changed_from_outside(tensor, memory, place)
         return self._value(tensor, memory, NONE)
+
+    def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
+        """Checks just the viewed part of a large storage, where an outside write is likely."""
+        for view in views:
+            if _skip_reason(view) or any(view is tensor for tensor in inputs):
+                continue
+            memory, storage = self._entry(view).memory, view.untyped_storage()
+            if memory is None or not _LARGEST_CHECKED_FOR_A_VIEW < memory.size == storage.nbytes():
+                continue
+            # Memory shared with numpy cannot be resized; extensions fill what `empty` gave them.
+            if (memory.is_untouched or not storage.resizable()) and memory.has_changed(view):
+                return True
+        return False
 
     def prepare(self, written: list[torch.Tensor], scatters: bool) -> list[PendingWrite]:
         by_storage = defaultdict(list)
@@ -96,16 +118,20 @@ class Values:
             before = None
             if memory and parts and (scatters or not any(map(memory.covered_by, parts))):
                 before = memory.before_partial_write(parts, self._writer)
-            pending.append(PendingWrite(tensors, before))
+            if memory:
+                memory.writes_under_way += 1
+            pending.append(PendingWrite(tensors, memory, before))
         return pending
 
     def commit(self, write: PendingWrite, place: Place, scatters: bool) -> None:
         """Store what the op now being recorded did to one of its arguments' storages."""
         tensor = write.tensors[0]
+        if write.memory:
+            write.memory.writes_under_way -= 1
         if _skip_reason(tensor):
             return
         memory = self._entry(tensor).memory
-        before = write.before
+        before = write.before if memory is write.memory and write.stayed_in_range() else None
         if memory is None or memory.size != tensor.untyped_storage().nbytes():  # a resized out=
             memory, before = self._adopt(tensor, place), None
         memory.writer, memory.values = self._writer.op_count, {}
@@ -178,15 +204,17 @@ class Values:
 
     def _value(self, tensor: torch.Tensor, memory: Memory, producer: int) -> int:
         geometry = self._layout(tensor), int(tensor.storage_offset())
-        if (serial := memory.values.get(geometry)) is None:
-            label = self._writer.string(self._entry(tensor).label)
+        seen, name = memory.values.get(geometry), self._entry(tensor).label
+        if seen is None or seen.label != name:  # a weight is named when its module runs
+            producer = seen.producer if seen else producer
             where = memory.buffer, memory.serial, memory.writer, producer
+            label = self._writer.string(name)
             serial = self._writer.value(*geometry, *where, label, memory.state_of(tensor))
-            memory.values[geometry] = serial
-        return serial
+            seen = memory.values[geometry] = Seen(serial, producer, name)
+        return seen.serial
 
     def _layout(self, tensor: torch.Tensor) -> int:
-        dtype, shape, strides, device = tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+        dtype, shape, strides, device = tensor.dtype, tensor.size(), tensor.stride(), tensor.device
         flags = tensor.is_conj(), tensor.is_neg()
         if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
             layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
@@ -199,7 +227,8 @@ class Values:
     def _skipped(
         self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False
     ) -> int:
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        is_plain = not tensor.is_nested and all(type(size) is int for size in tensor.size())
+        shape = tuple(tensor.size()) if is_plain else ()
         layout = self._writer.layout(
             Layout(tensor.dtype, shape, (), str(tensor.device), skipped=reason)
         )

@@ -1,7 +1,6 @@
 """What recording needs from a device. Each capability is probed, never assumed from a name."""
 
 import contextlib
-import ctypes
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,23 @@ from opdiff._trace.schema import Bytes
 _MISSING_CAPABILITY = (AttributeError, NotImplementedError, RuntimeError, TypeError, AssertionError)
 
 
+class _Range:
+    """Memory as numpy sees it. `Tensor.numpy()` would make the storage unresizable for good."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, True),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+
 def host_bytes(tensor: torch.Tensor, start: int, end: int) -> Bytes:
     """A range of the tensor's storage. On the CPU it is the live memory, not a copy."""
     if tensor.device.type == "cpu":
         address = tensor.untyped_storage().data_ptr()
-        return np.frombuffer(
-            (ctypes.c_char * (end - start)).from_address(address + start), np.uint8
-        )
+        return np.asarray(_Range(address + start, end - start))
     # A typed copy, since a device may keep raw bytes in a private order.
     size = tensor.element_size()
     flat = tensor.detach().as_strided(((end - start) // size,), (1,), start // size)
@@ -41,7 +50,7 @@ def rng_fingerprint(device: torch.device, generator: torch.Generator | None) -> 
             state = getattr(torch, device.type).get_rng_state(device)
     except _MISSING_CAPABILITY:
         return None
-    return xxhash.xxh3_64_intdigest(state.numpy().data)
+    return xxhash.xxh3_64_intdigest(host_bytes(state, 0, state.nbytes).data)
 
 
 def describe_device(device: torch.device) -> str:
@@ -58,7 +67,11 @@ def backend_code() -> Path | None:
     if backend is None:
         return None
     name = getattr(backend, "__module__", None) or getattr(backend, "__name__", "")
-    file = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    # A backend inside the user's own package must not hide the rest of that package.
+    if not (package.startswith("torch_") or "-packages" in (file or "")):
+        file = getattr(sys.modules.get(name), "__file__", None)
     if file is None or name == "__main__":
         return None
     return Path(file).parent if Path(file).stem == "__init__" else Path(file)

@@ -77,7 +77,9 @@ def _read(path: Path, file: io.FileIO) -> tuple[Tables, int]:
     head = read_at(file, 0, HEAP_START).tobytes()
     if not head:
         raise TraceError(f"{path} is empty (0 bytes), so it is not a trace.")
-    if head.startswith(LOG_MAGIC):
+    if LOG_MAGIC.startswith(head[: len(LOG_MAGIC)]):
+        if len(head) < LOG_HEADER.size:
+            raise _truncated(path)
         if (version := LOG_HEADER.unpack_from(head)[1]) > FORMAT_VERSION:
             raise NewerFormat(version)
         return read_log(file), HEAP_START

@@ -95,7 +95,13 @@ class Heap:
     def _read_range(self, start: int, size: int) -> Bytes:
         if self._file.closed:
             raise TraceError(f"{self._path} is closed: read its tensors inside the `with` block.")
-        return read_at(self._file, self._start + start, size)
+        try:
+            data = read_at(self._file, self._start + start, size)
+        except OSError as error:
+            raise TraceError(f"{self._path} cannot be read: {error.strerror}.") from None
+        if len(data) < size:
+            raise damaged(self._path, "it was truncated while it was open")
+        return data
 
     def _check(self, row: int, digest: int) -> None:
         buffer, _, _, _, _, high, low = self._buffers[row].item()

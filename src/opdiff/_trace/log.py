@@ -40,10 +40,16 @@ def read_at(file: io.FileIO, position: int, size: int) -> Bytes:
     """Fewer than `size` bytes come back only where the file ends."""
     data = np.empty(size, np.uint8)
     filled = 0
-    file.seek(position)
-    while filled < size and (count := file.readinto(data[filled:].data)):
+    while filled < size and (count := _read_into(file, position + filled, data[filled:].data)):
         filled += count
     return data[:filled]
+
+
+def _read_into(file: io.FileIO, position: int, target: memoryview) -> int:
+    if hasattr(os, "preadv"):  # forked readers share the file's position, so it cannot be used
+        return os.preadv(file.fileno(), [target[: 1 << 30]], position)
+    file.seek(position)
+    return file.readinto(target)
 
 
 class Log:
@@ -117,14 +123,17 @@ def read_log(file: io.FileIO) -> Tables:
 def _row_sections(file: io.FileIO) -> Iterator[bytes]:
     file_size = os.fstat(file.fileno()).st_size
     position = HEAP_START
+    is_torn = False
     while position + _BLOCK_HEADER.size <= file_size:
         header = read_at(file, position, _BLOCK_HEADER.size).tobytes()
         magic, payload_size, rows_size, digest = _BLOCK_HEADER.unpack(header)
         rows_start = position + _BLOCK_HEADER.size + payload_size
         if magic != _BLOCK_MAGIC or not _ROW_COUNTS.size <= rows_size <= file_size - rows_start:
             return
+        if is_torn:  # only the last block can have been cut short by a crash
+            raise ValueError("a block of its log fails its checksum")
         rows = read_at(file, rows_start, rows_size).tobytes()
-        if xxhash.xxh3_64_intdigest(rows) != digest:
-            return
-        yield rows
+        is_torn = xxhash.xxh3_64_intdigest(rows) != digest
+        if not is_torn:
+            yield rows
         position = _aligned(rows_start + rows_size)

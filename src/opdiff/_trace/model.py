@@ -101,7 +101,9 @@ class Value:
         if self.skipped:
             return None
         end = self.offset + span(self.shape, self.strides)
-        return self.window(self.read_memory()[self.offset : end].clone(), offset=0)
+        # Copied as bytes, since torch has no copy kernel for some dtypes.
+        copy = self.read_memory()[self.offset : end].view(torch.uint8).clone()
+        return self.window(copy.view(self.dtype), offset=0)
 
     def peek(self) -> torch.Tensor:
         """The elements without a copy. They are shared with other readers: do not write to them."""

@@ -19,6 +19,7 @@ from opdiff._trace.schema import NONE
 
 _Parsed = TypeVar("_Parsed")
 _MAX_ELEMENTS = 1 << 40
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Trace:
@@ -112,7 +113,7 @@ class Trace:
     def _parse(self, build: Callable[..., _Parsed], number: int, *context: int) -> _Parsed:
         try:
             return build(json.loads(self._string(number)), *context)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except _MALFORMED as error:
             raise damaged(self.path, f"string {number} is malformed ({error})") from None
 
     def _read_frame(self, number: int) -> Frame:
@@ -198,6 +199,8 @@ def _layout(data: dict[str, Any]) -> Layout:
     dtype = CONSTANTS.get(data["dtype"])
     if not isinstance(dtype, torch.dtype):
         dtype, skipped = torch.uint8, f"dtype {data['dtype']} is unknown to this torch"
+    if str(dtype).startswith(("torch.qint", "torch.quint")):
+        skipped = skipped or "quantized tensor"
     if not all(type(number) is int and 0 <= number < 1 << 62 for number in shape + strides):
         raise ValueError("sizes must be whole numbers")
     if not skipped and (len(shape) != len(strides) or len(shape) > 64):

@@ -1,0 +1,47 @@
+"""Runs an op's kernel as it would have run without a dispatch mode.
+
+Inside a mode, torch switches off every dispatch key above it, and they stay off for the ops that
+the kernel itself calls. A kernel would then lose its `conj()` calls, so that a complex `pinv` is
+simply wrong, and a custom or composite op would escape autocast.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+
+def _key_set(keys: Iterable[DispatchKey]) -> DispatchKeySet:
+    none = DispatchKeySet(DispatchKey.Undefined)
+    return functools.reduce(operator.or_, map(DispatchKeySet, keys), none)
+
+
+_LAZY_VALUES = _key_set([DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor])
+_AUTOCAST = [getattr(DispatchKey, name) for name in dir(DispatchKey) if name.startswith("Autocast")]
+_WHOLE_LAYERS = ("aten::_transformer_encoder_layer_fwd",)
+
+
+@functools.cache
+def _autocast_passed_through(func: Any) -> DispatchKeySet:
+    """Where an op has an autocast rule, that rule has run and switched autocast off."""
+    return _key_set(key for key in _AUTOCAST if not func.has_kernel_for_dispatch_key(key))
+
+
+def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(func, torch._ops.HigherOrderOperator):  # dispatched in Python, with no key off
+        return func(*args, **kwargs)
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
+    # Any other op may be a part of one whose autocast rule has run, and there is no telling.
+    if (
+        func.namespace != "aten"
+        or func.name() in _WHOLE_LAYERS
+        or torch.is_inference_mode_enabled()
+    ):
+        with torch.overrides.enable_reentrant_dispatch():
+            off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
+        excluded -= _autocast_passed_through(func) - off_for_the_caller
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        return func(*args, **kwargs)

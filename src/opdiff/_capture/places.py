@@ -1,0 +1,87 @@
+"""Decides where an op belongs: its step, phase, module and source line."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from opdiff._capture import autograd
+from opdiff._capture.autograd import Checkpoint, Site
+from opdiff._capture.modules import OUTSIDE, Modules
+from opdiff._capture.stacks import Stack, Stacks
+from opdiff._capture.steps import Steps
+from opdiff._trace import schema
+from opdiff._trace.schema import NONE
+from opdiff._trace.writer import Place, TraceWriter
+
+_PHASE_OF_ACTIVITY = {"recompute": "backward", "scaler step": "optimizer"}
+
+
+class Whereabouts(NamedTuple):
+    """`leaf` is the tensor whose `.grad` the op writes, if it does."""
+
+    place: Place
+    checkpoint: Checkpoint | None
+    leaf: torch.Tensor | None
+    ends_step: bool
+
+
+class Places:
+    def __init__(self, writer: TraceWriter, modules: Modules) -> None:
+        self.steps = Steps()
+        self._writer = writer
+        self._modules = modules
+        self._stacks = Stacks(writer)
+        self._forward_sites = autograd.ForwardSites()
+
+    def locate(self, thread: int) -> Whereabouts:
+        """Of the op that is being dispatched."""
+        stack, node = self._stacks.current(), autograd.running_node()
+        phase = _PHASE_OF_ACTIVITY.get(stack.activity, stack.activity)
+        if node is None or phase == "optimizer":
+            site = self._own_site(stack)
+        else:
+            phase, site = "backward", self._backward_site(stack, node)
+        place = Place(
+            thread,
+            self.steps.admit(phase),
+            schema.PHASES.index(phase),
+            site.root,
+            site.module,
+            site.stack,
+            stack.number,
+            site.op,
+        )
+        leaf = autograd.accumulated_leaf(node) if phase == "backward" else None
+        # GradScaler ends the step even when it skips the optimizer.
+        return Whereabouts(place, site.checkpoint, leaf, stack.activity == "scaler step")
+
+    def claim_nodes(
+        self, where: Whereabouts, name: str, inputs: list[torch.Tensor], written: list[int]
+    ) -> None:
+        """Make the op that is being recorded the forward op of the autograd nodes it made."""
+        place = where.place
+        forward = self._writer.op_count if place.forward == NONE else place.forward
+        site = Site(place.root, place.module, place.site, forward, name, where.checkpoint)
+        self._forward_sites.claim(site, inputs, written)
+
+    def _backward_site(self, stack: Stack, node: Any) -> Site:
+        forward = self._forward_sites.site_of(node)
+        if forward is None:
+            return self._own_site(stack)
+        if stack.activity != "recompute":
+            return forward
+        if forward.checkpoint is None:
+            return self._own_site(stack)
+        # The rerun starts from backward(), so put back what was around the first run.
+        return self._own_site(
+            self._stacks.rerun_under(forward.checkpoint.stack, stack), forward.checkpoint
+        )
+
+    def _own_site(self, stack: Stack, rerun_of: Checkpoint | None = None) -> Site:
+        around = rerun_of.module if rerun_of else OUTSIDE
+        checkpoint = None
+        if stack.checkpoint is not None:
+            module = self._modules.outside(stack.modules_in_checkpoint) or around
+            checkpoint = Checkpoint(module, stack.checkpoint)
+        root, path = map(self._writer.string, self._modules.outside(0) or around)
+        return Site(root, path, stack.number, NONE, "", checkpoint)

@@ -1,0 +1,120 @@
+import contextlib
+
+import pytest
+import torch
+from recording_support import all_bits, recorded
+from torch import nn
+from torch._higher_order_ops import while_loop
+from torch.nn.attention.flex_attention import flex_attention
+
+import opdiff
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+REFUSAL = "torch.compile, which opdiff cannot record yet"
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class CountingBackend:
+    def __init__(self):
+        self.runs = 0
+
+    def __call__(self, graph, inputs):
+        def run(*arguments):
+            self.runs += 1
+            return graph(*arguments)
+
+        return run
+
+
+def compiled_in_place(backend):
+    model = Doubling()
+    model.compile(backend=backend)
+    return model
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda backend: torch.compile(lambda x: x * 2, backend=backend),
+        lambda backend: torch.compile(lambda x: x * 2, backend=backend, fullgraph=True),
+        lambda backend: torch.compile(Doubling(), backend=backend),
+        compiled_in_place,
+    ],
+    ids=["function", "fullgraph", "module", "in place"],
+)
+def test_compiled_code_is_a_clear_error_and_works_again_afterwards(make, warm):
+    backend, x = CountingBackend(), torch.ones(2)
+    compiled = make(backend)
+    if warm:
+        compiled(x)
+    with pytest.raises(opdiff.OpdiffError, match=REFUSAL), recorded() as run:
+        compiled(x + 1)
+    assert run.names == ["aten.add"]
+    assert REFUSAL in run.trace.ended_early
+    assert compiled(x).tolist() == [2, 2]
+    assert backend.runs == 1 + warm
+
+
+def test_the_error_is_raised_at_the_end_if_the_program_swallows_it():
+    compiled = torch.compile(lambda x: x * 2, backend="eager")
+    with pytest.raises(opdiff.OpdiffError, match=REFUSAL), recorded() as run:
+        with contextlib.suppress(Exception):
+            compiled(torch.ones(2))
+        torch.zeros(1)
+    assert run.names == ["aten.ones"]
+    assert REFUSAL in run.trace.ended_early
+
+
+def test_compiled_code_that_the_program_itself_runs_eagerly_is_recorded():
+    compiled, x = torch.compile(lambda x: x * 2), torch.ones(2)
+    with torch.compiler.set_stance("force_eager"), recorded() as run:
+        compiled(x)
+        torch.compiler.disable(torch.neg)(x)
+    assert run.names == ["aten.mul", "aten.neg"]
+
+
+def branch():
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2, requires_grad=True)
+    y = torch.cond(x.sum() > -99, lambda x: layer(x).sin(), lambda x: x.cos(), (x,))
+    y.sum().backward()
+    return y, x.grad, layer.weight.grad
+
+
+def loop():
+    x = torch.randn(2, requires_grad=True)
+    _, y = while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x.sin()), (torch.tensor(0), x))
+    y.sum().backward()
+    return y, x.grad
+
+
+def attention():
+    q, bias = torch.randn(1, 1, 4, 8), torch.randn(4)
+    return (flex_attention(q, q, q, lambda score, b, h, row, column: score + bias[column]),)
+
+
+@pytest.mark.parametrize(
+    ("program", "name"), [(branch, "cond"), (loop, "while_loop"), (attention, "flex_attention")]
+)
+def test_a_higher_order_op_is_recorded_whole_and_works_the_same_afterwards(program, name):
+    with recorded() as run:
+        results = program()
+    torch.manual_seed(0)
+    assert all_bits(results) == all_bits(program())
+    (op,) = [op for op in run if op.name.startswith("higher_order.") and op.phase == "forward"]
+    assert op.name.startswith(f"higher_order.{name}")
+    assert f"{name}(" in op.source.code
+    assert not {"aten.sin", "aten.bmm"} & set(run.names)
+    backward = [o for o in run if o.name.startswith("higher_order.") and o.phase == "backward"]
+    assert [o.source for o in backward] == [op.source] * (program is not attention)
+    if program is not loop:
+        assert all_bits(op.outputs[:1]) == all_bits(results[:1])
