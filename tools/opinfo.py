@@ -24,7 +24,7 @@ from opdiff._ops import traits
 
 def exercise(info, sample):
     """Some samples are meant to fail, or have no derivative. What ran until then is judged."""
-    with contextlib.suppress(RuntimeError, ValueError):
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError, TypeError):
         returned = tree_leaves(info(sample.input, *sample.args, **sample.kwargs))
         outputs = [t for t in returned if isinstance(t, torch.Tensor) and t.requires_grad]
         if outputs := [t for t in outputs if t.layout == torch.strided]:
@@ -70,7 +70,10 @@ def main():
                 for finding in report.findings:
                     counts.update(alarms=finding.count)
                     score = finding.details["score"]
-                    print(f"{name} {info.full_name}: {finding.op} x{finding.count} ({score:.3g})")
+                    print(
+                        f"{name} {info.full_name}: {finding.op} x{finding.count} ({score:.3g})",
+                        flush=True,
+                    )
                     if options.verbose:
                         print(f"    {finding.message}", flush=True)
             print(f"{name}: {len(judged)} of {len(seen)} aten ops judged; {dict(counts)}")

@@ -1,5 +1,8 @@
 """Pretrained models with small seeded inputs. For the tests and the benchmarks."""
 
+import copy
+import functools
+
 import torch
 import transformers
 
@@ -9,19 +12,25 @@ from opdiff._run.job import Job
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+VOCABULARY_USED = 5000
+
 
 def _tokens():
-    return {"input_ids": torch.randint(1000, 5000, (1, 24))}
+    return {"input_ids": torch.randint(1000, VOCABULARY_USED, (1, 24))}
 
 
 def _padded_tokens():
     mask = torch.ones(2, 16, dtype=torch.long)
     mask[1, 11:] = 0
-    return {"input_ids": torch.randint(1000, 5000, (2, 16)), "attention_mask": mask}
+    return {"input_ids": torch.randint(1000, VOCABULARY_USED, (2, 16)), "attention_mask": mask}
 
 
 def _image():
     return {"pixel_values": torch.randn(1, 3, 64, 64)}
+
+
+def _speech():
+    return {"input_values": torch.randn(1, 6400)}
 
 
 MODELS = {
@@ -31,29 +40,35 @@ MODELS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", _tokens),
     "resnet-50": ("microsoft/resnet-50", _image),
     "dinov2": ("facebook/dinov2-small", _image),
-    "wav2vec2": ("facebook/wav2vec2-base-960h", lambda: {"input_values": torch.randn(1, 6400)}),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", _speech),
 }
 
 
-def builder(key, attention="eager", layers=None):
-    """A function for `opdiff.run`. `layers` keeps only the first few of a transformer's."""
-    name, inputs = MODELS[key]
+@functools.lru_cache(2)
+def _load(key, attention, layers):
+    options = {} if key == "resnet-50" else {"attn_implementation": attention}
+    if layers and key != "resnet-50":
+        options["num_layers" if key == "t5" else "num_hidden_layers"] = layers
+    loader = transformers.T5EncoderModel if key == "t5" else transformers.AutoModel
+    torch.manual_seed(0)  # for the few weights that a checkpoint lacks
+    model = loader.from_pretrained(MODELS[key][0], dtype=torch.float32, **options).eval()
+    if layers and model.main_input_name == "input_ids":
+        model.resize_token_embeddings(VOCABULARY_USED)
+    return model
+
+
+def builder(key, attention="eager", layers=None, seed=1):
+    """`layers` keeps only a transformer's first few, and only the vocabulary that is used."""
 
     def build():
-        options = {} if key == "resnet-50" else {"attn_implementation": attention}
-        if layers and key != "resnet-50":
-            options["num_hidden_layers"] = layers
-        loader = transformers.T5EncoderModel if key == "t5" else transformers.AutoModel
-        model = loader.from_pretrained(name, dtype=torch.float32, **options).eval()
-        torch.manual_seed(1)
-        return model, (), inputs()
+        model = copy.deepcopy(_load(key, attention, layers))
+        torch.manual_seed(seed)
+        return model, (), MODELS[key][1]()
 
     return build
 
 
 def record(build, target, path):
     """Forward and backward, in this process, so that a fault can be planted around the call."""
-    Job(
-        build, parse_target(target), path, overwrite=True, backward=True, cotangent="random"
-    ).record()
+    Job(build, parse_target(target), path, True, backward=True, cotangent="random").record()
     return path

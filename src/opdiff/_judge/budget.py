@@ -5,15 +5,16 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product, repeat
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opdiff._judge.metrics import Tolerance, is_mask, outside
+from opdiff._judge.metrics import CHUNK, Tolerance, chunks, is_mask, norm, outside
 from opdiff._judge.replay import (
     CannotReplay,
     Part,
@@ -45,7 +46,9 @@ _NARROW_LIMITS = _Limits(2, 1.5, 12)  # 16-bit kernels mostly compute in float32
 _WIDE_SLACK = 16  # float32 and float64 kernels accumulate in their own type
 _PROBES = 3
 _PLAINLY_RIGHT = 0.5
-_STOCK_EXCUSES = 16  # below this score, an op may be three times as wrong as the stock CPU kernel
+# Below these scores, an op may be three times as wrong as torch's own CPU kernel.
+_STOCK_EXCUSES = 16
+_STOCK_EXCUSES_NARROW = 1.5
 _MISROUNDED_SHARE = 0.1
 _NOISE_PERIOD = 65521
 
@@ -82,8 +85,9 @@ def judge_op(op: Op) -> Judgement:
 def judge_part(part: Part) -> Judgement:
     op = part.op
     is_exact = traits.is_exact(op) and not is_formula(op)
-    arguments = bind(part, Value.peek, wide=not is_exact)
-    want = run(part, arguments, wide=not is_exact)
+    wide = not is_exact or traits.is_the_same_in_float64(op)
+    arguments = bind(part, Value.peek if wide else lambda v: v.peek().contiguous(), wide=wide)
+    want = run(part, arguments, wide=wide)
     got = {position: op.output_values[position].peek() for position in want}
     if not want:
         raise CannotReplay("replay gave no tensor")
@@ -93,13 +97,18 @@ def judge_part(part: Part) -> Judgement:
                 return Judgement(math.inf, part, position, exact)
             raise CannotReplay("replay gave another shape")
     if is_exact:
+        want = {at: exact.to(got[at].dtype) for at, exact in want.items()}
         got, want = (picked(op.name, arguments, outputs) for outputs in (got, want))
-    live = [position for position in want if want[position].numel()]
+    live = [at for at in want if want[at].numel() and not _are_equal(got[at], want[at])]
     tolerance = Tolerance(traits.registration(op).rtol, traits.registration(op).atol)
     if tolerance.is_given or is_exact:
         scored = (_without_budget(part, at, got[at], want[at], tolerance) for at in live)
         return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
     return _with_budget(part, {at: got[at] for at in live}, {at: _widened(want[at]) for at in live})
+
+
+def _are_equal(got: Tensor, want: Tensor) -> bool:
+    return got.dtype == want.dtype and torch.equal(as_comparable(got), as_comparable(want))
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -114,8 +123,6 @@ def _without_budget(
         rtol, atol = tolerance.resolved(got.dtype)
         wrong = outside(want, got, rtol, atol)
     else:
-        if got.dtype == want.dtype and torch.equal(as_comparable(got), as_comparable(want)):
-            return Judgement(0.0)
         # A device may flush subnormals, or round twice on the way to a narrow dtype.
         rtol, atol = 0.0, torch.finfo(got.dtype).tiny if is_inexact(got.dtype) else 0
         wrong = outside(want, got, rtol, atol)
@@ -148,7 +155,7 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
         for at, change in _jumps(part, want).items():
             spread[at] = change.clamp_min(spread[at])
         judgement = rate(got)
-    if 1 < judgement.score < _STOCK_EXCUSES and not is_formula(part.op):
+    if 1 < judgement.score < _excusable_score(part):
         try:
             stock = replay(part, wide=False)
         except CannotReplay:
@@ -160,13 +167,29 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
     return judgement
 
 
+def _excusable_score(part: Part) -> float:
+    """In 16 bits a high score is several percent, which only a known habit can excuse."""
+    if is_formula(part.op):
+        return 0
+    is_habit = traits.functional_name(part.op.name) in replayable.SUM_IN_THEIR_OWN_DTYPE
+    return _STOCK_EXCUSES if is_habit or _is_wide(part) else _STOCK_EXCUSES_NARROW
+
+
+def _is_wide(part: Part) -> bool:
+    return unit(_coarsest(part)) < 1e-6
+
+
 def _is_elementary(op: Op) -> bool:
     return traits.functional_name(op.name).replace("_foreach_", "") in replayable.ELEMENTARY
 
 
 def _may_jump(op: Op) -> bool:
     rounds = op.arguments.get("rounding_mode") is not None or op.name == "aten.floor_divide"
-    return rounds or (traits.is_pointwise(op) and not _is_elementary(op))
+    return (
+        rounds
+        or replayable.COORDINATES in op.arguments
+        or (traits.is_pointwise(op) and not _is_elementary(op))
+    )
 
 
 def _coarsest(part: Part) -> torch.dtype:
@@ -186,11 +209,13 @@ def _least_spread(part: Part, position: int, want: Tensor) -> float:
     """Inside most ops, terms of the output's typical size cancel."""
     if _is_elementary(part.op) or not is_inexact(want.dtype):
         return 0.0
-    size = want.abs()
-    typical = float(size.mean())
-    if not typical < 1e4:
+    typical = float(torch.linalg.vector_norm(want, 1)) / want.numel()
+    if not typical and part.inputs and part.inputs[0].numel and not traits.is_pointwise(part.op):
+        want = as_float64(part.inputs[0].peek())  # all of it has cancelled
+        typical = float(want.abs().mean())
+    if not typical < 1e3:
         recorded = want.to(part.op.output_values[position].dtype)
-        typical = float(size.masked_fill_(is_mask(recorded), 0).nan_to_num_(0, 0).mean())
+        typical = float(want.abs().masked_fill_(is_mask(recorded), 0).nan_to_num_(0, 0).mean())
     return _unit(part, position) * typical / 2
 
 
@@ -211,9 +236,10 @@ def shaken(tensor: Tensor, amount: float, seed: int, recorded: torch.dtype) -> T
     return as_float64(tensor) * tiled
 
 
-def _changes(part: Part, want: Outputs, read: Callable[[Value], Tensor]) -> Outputs:
+def _changes(part: Part, want: Outputs, inputs: dict[Value, Tensor]) -> Outputs:
+    """How far the outputs move when these inputs are replaced."""
     try:
-        probe = replay(part, read)
+        probe = replay(part, lambda value: inputs[value] if value in inputs else value.peek())
     except CannotReplay:  # noise can leave an op's domain, as with a probability of 1
         return {}
     return {
@@ -228,12 +254,11 @@ def _conditioning(part: Part, want: Outputs) -> Outputs:
     amount = 2 * max(_unit(part, at) for at in want)
     total: Outputs = {}
     for probe in range(_PROBES):
-        seeds = {value.serial: 31 * probe + 7 * n + 1 for n, value in enumerate(part.inputs)}
-
-        def read(value: Value, seeds: dict[int, int] = seeds) -> Tensor:
-            return shaken(value.peek(), amount, seeds[value.serial], value.dtype)
-
-        for at, change in _changes(part, want, read).items():
+        noisy = {
+            value: shaken(value.peek(), amount, 31 * probe + 7 * place + 1, value.dtype)
+            for place, value in enumerate(part.inputs)
+        }
+        for at, change in _changes(part, want, noisy).items():
             total[at] = total[at].add_(change) if at in total else change
     return {at: change.div_(_PROBES) for at, change in total.items()}
 
@@ -241,14 +266,15 @@ def _conditioning(part: Part, want: Outputs) -> Outputs:
 def _jumps(part: Part, want: Outputs) -> Outputs:
     """Random noise can miss a step that lies just beside an input, so push each way in turn."""
     amount = 2 * unit(_coarsest(part))
+    coordinates = part.op.values_of(replayable.COORDINATES)
     largest: Outputs = {}
-    for pushed in (value for value in part.inputs if is_inexact(value.dtype)):
-        for factor in (1 - amount, 1 + amount):
-
-            def read(value: Value, pushed: Value = pushed, factor: float = factor) -> Tensor:
-                return as_float64(value.peek()) * factor if value is pushed else value.peek()
-
-            for at, change in _changes(part, want, read).items():
+    for pushed in coordinates or [value for value in part.inputs if is_inexact(value.dtype)]:
+        tensor = as_float64(pushed.peek())
+        # One axis at a time, since a push along a diagonal may cancel.
+        steps = 2 * torch.eye(tensor.shape[-1]).double() if coordinates else [tensor]
+        for step, sign in product(steps, (-amount, amount)):
+            probe = {pushed: tensor + sign * step}
+            for at, change in _changes(part, want, probe).items():
                 largest[at] = largest[at].maximum(change) if at in largest else change
     return largest
 
@@ -268,42 +294,60 @@ def _pooled(change: Tensor, least: Tensor | float) -> Tensor:
     return rows.maximum(floor).view(change.shape).clamp_min_(least)
 
 
+class _Sums(NamedTuple):
+    """Of `ratio`, error over budget, and `own`, one rounding of the value over budget."""
+
+    own_squares: float = 0.0
+    ratio_squares: float = 0.0
+    product: complex = 0.0
+    nonzero: int = 0
+
+
 def _excess(
     part: Part, position: int, got: Tensor, want: Tensor, spread: Tensor | float
 ) -> Judgement:
-    error = as_float64(got) - as_float64(want)
     if not is_inexact(got.dtype):
-        wrong = (as_comparable(got) != as_comparable(want)) & (error.abs() >= 4 * spread)
+        error = (as_float64(got) - as_float64(want)).abs()
+        wrong = (as_comparable(got) != as_comparable(want)) & (error >= 4 * spread)
         score = math.inf if wrong.any() else 0.0
-        return Judgement(score, part, position, want, _index_of_largest(error.abs() * wrong))
-    info, rounding = torch.finfo(got.dtype), _unit(part, position)
-    exact = want
+        return Judgement(score, part, position, want, _index_of_largest(error * wrong))
+    rounding = _unit(part, position)
+    spreads = spread.reshape(-1).split(CHUNK) if isinstance(spread, Tensor) else repeat(spread)
+    sums, peak = _Sums(), 0.0
+    for (got_chunk, want_chunk), spread_chunk in zip(chunks(got, want), spreads, strict=False):
+        ratio, own, _ = _over_budget(part.op, got_chunk, want_chunk, spread_chunk, rounding)
+        if (peak := max(peak, float(ratio.abs().max()))) == math.inf:
+            break
+        found = norm(own) ** 2, min(norm(ratio), 1e100) ** 2, torch.vdot(own, ratio).item()
+        sums = _Sums(*map(add, sums, (*found, int(own.logical_or(ratio).count_nonzero()))))
+    limits = _WIDE_LIMITS if _is_wide(part) else _NARROW_LIMITS
+    # The slope of error on value, and its typical size. Both are damped where elements are few.
+    slope = abs(sums.product) / max(sums.own_squares + math.sqrt(sums.own_squares), 1e-300)
+    rms = math.sqrt(sums.ratio_squares) / (math.sqrt(sums.nonzero) + 2)
+    score = max(slope / limits.bias, rms / limits.rms, peak / limits.peak)
+    if score <= 1:
+        return Judgement(score)
+    ratio, _, budget = _over_budget(part.op, got, want, spread, rounding)
+    size = ratio.abs()
+    by_peak = score == peak / limits.peak
+    element = _index_of_largest(size if by_peak else size * budget * (size > min(peak / 2, 1)))
+    return Judgement(score, part, position, want, element, float(budget[element]))
+
+
+def _over_budget(
+    op: Op, got: Tensor, want: Tensor, spread: Tensor | float, rounding: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The error and one rounding of the value, both over the budget; then the budget."""
+    error = as_float64(got) - want
     if not error.sum().isfinite():
-        error = _error_beside_non_finite(part.op, got, want, error)
+        error = _error_beside_non_finite(op, got, want, error)
         want = want.nan_to_num(0, 0, 0).masked_fill(~as_float64(got).isfinite(), 0)
+    info = torch.finfo(got.dtype)
     # float16 has subnormals in earnest; the wider types may be flushed.
     underflow = info.tiny * (info.eps if info.tiny > 1e-10 else 1)
     own = want * rounding
-    budget = own.abs().add_(spread).add_(max(underflow, torch.finfo(torch.float64).tiny))
-    ratio, own = error.div_(budget), own.div_(budget)
-    limits = _WIDE_LIMITS if unit(_coarsest(part)) < 1e-6 else _NARROW_LIMITS
-    size = ratio.abs()
-    peak = float(size.max())
-    score = math.inf
-    if peak < math.inf:
-        # The slope of error on value. The last term damps it where few elements carry it.
-        weight = float(torch.linalg.vector_norm(own))
-        slope = float(torch.vdot(own.reshape(-1), ratio.reshape(-1)).abs()) / max(
-            weight**2 + weight, 1e-300
-        )
-        count = max(int(want.count_nonzero()), int(size.count_nonzero()), 1)
-        rms = float(torch.linalg.vector_norm(size)) / (math.sqrt(count) + 2)
-        score = max(slope / limits.bias, rms / limits.rms, peak / limits.peak)
-    if score <= 1:
-        return Judgement(score)
-    by_peak = score in (math.inf, peak / limits.peak)
-    element = _index_of_largest(size if by_peak else size * budget * (size > min(peak / 2, 1)))
-    return Judgement(score, part, position, exact, element, float(budget[element]))
+    budget = own.abs().add_(spread).add_(underflow)
+    return error.div_(budget).nan_to_num_(math.inf, math.inf, -math.inf), own.div_(budget), budget
 
 
 def _error_beside_non_finite(op: Op, got: Tensor, want: Tensor, error: Tensor) -> Tensor:

@@ -84,6 +84,12 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     if not (is_inexact(left.dtype) or is_inexact(right.dtype)):
         return torch.equal(as_comparable(left).long(), as_comparable(right).long())
     narrow = max(left.dtype, right.dtype, key=unit)
+    if (
+        left.dtype != right.dtype
+        and narrow.itemsize > 1
+        and torch.equal(left.to(narrow), right.to(narrow))
+    ):
+        return True
     a, b = as_float64(left), as_float64(right)
     error = (a - b).abs()
     if not error.sum().isfinite() or not (a.is_complex() or a.min() > -3e4):

@@ -39,13 +39,13 @@ def _placed(value: Value, dtype: torch.dtype | None, device: torch.device) -> Te
     """On the device with the recorded strides and offset, which many device bugs need."""
     if value.skipped:  # uninitialised, and not read
         return torch.zeros(value.shape, dtype=dtype or value.dtype, device=device)
-    if value.layout.conj or value.layout.neg:
-        return value.peek().to(device, dtype)
     offset = value.offset % 64  # enough to keep a misalignment
     start = value.offset - offset
     memory = value.read_memory()[start : value.offset + span(value.shape, value.strides)]
     placed = memory.to(device, dtype, copy=True)
-    return placed.as_strided(value.shape, value.strides, offset if value.numel else 0)
+    view = placed.as_strided(value.shape, value.strides, offset if value.numel else 0)
+    view = view.conj() if value.layout.conj else view
+    return torch._neg_view(view) if value.layout.neg else view
 
 
 def _observed(value: Value, tensor: Tensor) -> Value:

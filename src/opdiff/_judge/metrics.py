@@ -12,7 +12,7 @@ from opdiff._findings import Metrics
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
 from opdiff._trace import Value
 
-_CHUNK = 1 << 17  # small enough to stay in cache
+CHUNK = 1 << 17  # small enough to stay in cache
 
 
 class Tolerance(NamedTuple):
@@ -39,8 +39,8 @@ def same_bytes(left: Value, right: Value) -> bool:
     return not left.numel or (same_place and same_hash)
 
 
-def _chunks(left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(left.reshape(-1).split(_CHUNK), right.reshape(-1).split(_CHUNK), strict=True)
+def chunks(left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(left.reshape(-1).split(CHUNK), right.reshape(-1).split(CHUNK), strict=True)
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -72,7 +72,7 @@ def differences(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def gap(left: Tensor, right: Tensor) -> float:
     """The relative L2 distance. It is infinite if only one side has a NaN or infinity somewhere."""
     apart = left_size = right_size = 0.0
-    for chunk in _chunks(left, right):
+    for chunk in chunks(left, right):
         a, b, error = differences(*chunk)
         apart = math.hypot(apart, norm(error))
         left_size, right_size = math.hypot(left_size, norm(a)), math.hypot(right_size, norm(b))
@@ -115,7 +115,7 @@ def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metri
     lengths = np.zeros(3)  # reference, candidate, error
     counts = np.zeros(5, int)  # off, then NaNs and infinities on each side
     worst, start = _Worst(False, -1.0, 0), 0
-    for left, right in _chunks(reference, candidate):
+    for left, right in chunks(reference, candidate):
         a, b = as_float64(left), as_float64(right)
         error = (b - a).abs() if is_inexact(coarsest) else _integer_error(left, right)
         if not _is_finite(error):

@@ -1,6 +1,7 @@
 """Runs a recorded op again, on the CPU."""
 
 import contextlib
+import functools
 import inspect
 import math
 import warnings
@@ -27,7 +28,7 @@ class CannotReplay(Exception):
     """Holds the reason."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Part:
     """An op, or for one over lists such as `_foreach_add`, what it does to one member."""
 
@@ -39,7 +40,7 @@ class Part:
     def key(self) -> tuple[int, int]:
         return self.op.index, self.member or 0
 
-    @property
+    @functools.cached_property
     def output_values(self) -> list[Value]:
         return [self.op.output_values[position] for position in self.outputs]
 
@@ -54,7 +55,7 @@ class Part:
             for name, argument in self.op.arguments.items()
         }
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Value]:
         """The values whose elements it reads."""
         return [
@@ -63,7 +64,7 @@ class Part:
             if self.member in (None, place) or not isinstance(self.op.arguments[name], list)
         ]
 
-    @property
+    @functools.cached_property
     def dependencies(self) -> list[Value]:
         """The inputs, and the earlier contents of any storage that it overwrites only in part."""
         return self.inputs + [
@@ -73,6 +74,7 @@ class Part:
         ]
 
 
+@functools.lru_cache(512)
 def parts_of(op: Op) -> list[Part]:
     places = traits.output_places(op)
     per_member = op.name.startswith(replayable.FOREACH_PREFIX)

@@ -30,6 +30,26 @@ EXACT = (MOVES - names("_pin_memory _copy_from prims.device_put")) | names("""
     _amp_foreach_non_finite_check_and_unscale _amp_update_scale
 """)
 
+# What makes an exact op's result depend on its dtype: the op itself, or a scalar cast to it.
+DTYPE_BOUND = names("""
+    nextafter frexp nan_to_num histc complex scalar_tensor _amp_update_scale
+    _amp_foreach_non_finite_check_and_unscale
+""")
+ROUNDED_SCALARS = (
+    "self", "other", "min", "max", "min_val", "max_val", "threshold", "lambd", "value",
+    "fill_value", "element", "test_element",
+)  # fmt: skip
+
+# torch's CPU kernels for these add up 16-bit terms in 16 bits.
+SUM_IN_THEIR_OWN_DTYPE = names("""
+    native_layer_norm_backward native_group_norm_backward convolution_backward
+    embedding_dense_backward index_add index_put scatter_add scatter_reduce index_reduce put
+    nll_loss_forward nll_loss2d_forward col2im unfold_backward
+    grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward
+""")
+# An argument that holds coordinates in [-1, 1], whose rounding is absolute rather than relative.
+COORDINATES = "grid"
+
 # One rounding of one operation, with no cancellation hidden inside.
 ELEMENTARY = names("add sub rsub mul div sqrt rsqrt reciprocal abs pow exp")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from opdiff._ops import replayable, tables
+from opdiff._ops.numbers import is_inexact
 from opdiff._ops.references import FORMULAS
 from opdiff._ops.registry import REGISTERED, Registration
 from opdiff._trace import Op, Value
@@ -15,6 +16,8 @@ from opdiff._trace.arguments import Slot, leaves, positions
 
 Role = Literal["view", "allocation", "move", "read", "compute"]
 _UNREGISTERED = Registration()
+_per_op = functools.lru_cache(512)
+_SMALL = 1 << 22
 
 
 @functools.cache
@@ -33,6 +36,7 @@ def registration(op: Op) -> Registration:
     return REGISTERED.get(op.name, _UNREGISTERED)
 
 
+@_per_op
 def role(op: Op) -> Role:
     """A "read" hands a number to Python, as `item()` does, or does nothing with tensors at all."""
     name = functional_name(op.name)
@@ -52,6 +56,7 @@ def unread_arguments(name: str) -> Collection[str]:
     return tables.UNREAD.get(functional, ())
 
 
+@_per_op
 def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
     """The inputs whose elements matter, by argument name and place within that argument."""
     unread = unread_arguments(op.name)
@@ -68,6 +73,7 @@ def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
     }
 
 
+@_per_op
 def result_outputs(op: Op) -> list[int]:
     """The positions of the outputs that the op wrote and that have one right answer."""
     returned = list(leaves(op.returned))
@@ -84,6 +90,7 @@ def result_outputs(op: Op) -> list[int]:
     ]
 
 
+@_per_op
 def output_places(op: Op) -> dict[Any, int]:
     """`result_outputs`, keyed so that equivalent ops agree: by return slot or written argument."""
     places: dict[int, Any] = {
@@ -107,6 +114,17 @@ def scalar_arguments(op: Op) -> dict[str, Any]:
 
 def is_exact(op: Op) -> bool:
     return functional_name(op.name) in replayable.EXACT
+
+
+def is_the_same_in_float64(op: Op) -> bool:
+    """Whether an exact op can be replayed by another kernel than the one that may be at fault."""
+    values = (*op.input_values, *op.output_values)
+    floats = {value.dtype for value in values if is_inexact(value.dtype)}
+    scalars = [op.arguments.get(name) for name in replayable.ROUNDED_SCALARS]
+    rounds = any(isinstance(leaf, int | float | complex) for leaf in leaves(scalars))
+    is_bound = functional_name(op.name) in replayable.DTYPE_BOUND or role(op) == "move"
+    is_small = all(value.numel <= _SMALL for value in values)  # widening a whole table is slow
+    return len(floats) == 1 and is_small and not (rounds or is_bound)
 
 
 def is_pointwise(op: Op) -> bool:
@@ -162,5 +180,6 @@ def kernel_with_reference(op: Op) -> Any:
     if op.name in FORMULAS or registration(op).reference is not None:
         namespace, _, short_name = op.name.partition(".")
         packet = getattr(getattr(torch.ops, namespace), short_name, None)
-        return getattr(packet, op.overload, None) if op.overload.isidentifier() else None
+        kernel = getattr(packet, op.overload, None)
+        return kernel if isinstance(kernel, torch._ops.OpOverload) else None
     return allowed_kernel(op.name, op.overload)

@@ -83,7 +83,8 @@ def _place(finding: Finding) -> list[str]:
 def _between_sides(metrics: Metrics) -> str:
     candidate, reference = distinguished(metrics.worst_candidate, metrics.worst_reference)
     facts = [
-        f"Worst element {list(metrics.worst_index)}: {candidate} against the reference's {reference}.",
+        f"Worst element {list(metrics.worst_index)}: {candidate} against the reference's",
+        f"{reference}.",
         f"Largest error: {number(metrics.max_abs_error)} absolute, {number(metrics.max_rel_error)} "
         f"relative, {number(metrics.max_ulps, 3)} ULPs.",
     ]

@@ -35,11 +35,15 @@ def check_cotangent(cotangent: str, backward: bool) -> None:
         raise OpdiffError("A cotangent is only used in a backward pass. Add --backward.")
 
 
-def build_for(build: Callable[[], Any], target: Target) -> Built:
-    name = getattr(build, "__name__", "The function")
+def seed_everything() -> None:
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
+
+
+def build_for(build: Callable[[], Any], target: Target) -> Built:
+    name = getattr(build, "__name__", "The function")
+    seed_everything()
     try:
         returned = build()
     except (Exception, SystemExit) as error:

@@ -15,6 +15,7 @@ from opdiff._capture.recording import Recording, recorder_of
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
 from opdiff._run.loading import check_source
+from opdiff._run.models import seed_everything
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,7 @@ def record_script(script: Script, recording: Recording, target: Target | None) -
         with contextlib.ExitStack() as stack:
             stack.enter_context(recording)
             if target and device:
+                seed_everything()
                 recorder_of(recording).note("environment", {"target": str(target)})
                 stack.enter_context(target.settings())
                 stack.enter_context(target.autocast())
