@@ -158,3 +158,13 @@ def test_torchs_own_kernels_stay_within_the_budget(seed, dtype, width, scale, me
         torch.autograd.backward(results, [torch.randn_like(result) for result in results])
 
     assert_match(opdiff.check(trace_of(program, seed=seed)))
+
+
+def test_cast_is_not_blamed_for_what_it_was_given():
+    x = torch.linspace(0, 1, 9)
+    report = compare_runs(lambda x: x.double() * 2, x, x + 1, rtol=1e-3)
+    assert blamed(report) == ("aten.mul", "tolerance")
+    report = compare_runs(lambda op: op(x).double() * 2, torch.sin, torch.tanh, rtol=1e-3)
+    assert blamed(report) == ("aten.tanh", "tolerance")
+    report = compare_runs(lambda t: (x / 3).to(t) * 2, torch.float16, torch.bfloat16, rtol=1e-3)
+    assert blamed(report) == ("aten._to_copy", "tolerance")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Argument, Option
 
 from opdiff._cli import options
+from opdiff._cli.memory import prefer_huge_pages
 from opdiff._cli.terminal import print_lines, print_report, progress_bar
 from opdiff._errors import OpdiffError
 
@@ -37,6 +38,7 @@ def compare(
       opdiff compare cuda.h5 npu.h5
       opdiff compare before.h5 after.h5 --rtol 1e-3 --atol 1e-5
     """
+    prefer_huge_pages()
     from opdiff._judge.metrics import Tolerance
     from opdiff._report.comparing import compare_files
 
@@ -84,6 +86,7 @@ def run(
     \b
       opdiff run model.py:build --reference cpu+fp64 --candidate cuda --backward
     """
+    prefer_huge_pages()
     from opdiff._judge.metrics import Tolerance
     from opdiff._run.pair import Options, find_program, run_program
 
@@ -120,6 +123,7 @@ def check(
       opdiff check npu.h5
       opdiff check cpu.h5 --on cuda      test a device without the model's code
     """
+    prefer_huge_pages()
     from opdiff._report.comparing import check_file
 
     _prepare(json_file, imports)

@@ -1,7 +1,7 @@
 """A small language model that is fine in float32, and quietly wrong in float16.
 
 Trained transformers develop a few very large activations. Here they
-appear in the third block, and the next block's hand-written RMS norm squares them.
+appear in the third block, and the hand-written RMS norms after it square them.
 """
 
 import torch

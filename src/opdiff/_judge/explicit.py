@@ -1,7 +1,7 @@
 """The comparison with `rtol` or `atol` given: the first aligned op outside `torch.isclose`."""
 
 from opdiff._align import Row
-from opdiff._findings import Side
+from opdiff._findings import Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.garbage import UNINITIALISED, Garbage
@@ -10,7 +10,9 @@ from opdiff._judge.lineage import Taint, inputs_of, on_sides
 from opdiff._judge.metrics import Tolerance, measure, outside, same_bytes
 from opdiff._judge.pairs import Pair, ValuePair, ops_in
 from opdiff._judge.results import ResultPair, named_results
+from opdiff._judge.regions import Anchors
 from opdiff._ops import traits
+from opdiff._trace import Op
 
 
 class ExplicitJudge:
@@ -19,6 +21,8 @@ class ExplicitJudge:
         self._flows, self._ledger, self._tolerance = flows, ledger, tolerance
         self._garbage = Garbage()
         self._inherited = Taint()
+        self._anchors = Anchors(flows)
+        self._first_cast: Finding | None = None
 
     def judge_row(self, row: Row) -> None:
         ops = ops_in(row, *(flow.trace for flow in self._flows.values()))
@@ -60,9 +64,13 @@ class ExplicitJudge:
                 metrics = measure(reference.peek(), candidate.peek(), self._tolerance)
                 limits = self._tolerance.resolved(reference.dtype, candidate.dtype)
                 self._ledger.add(explanations.past_tolerance(op, metrics, limits))
+        if self._first_cast and not self._ledger.has_findings:
+            self._ledger.add(self._first_cast)
 
     def _is_close(self, values: ValuePair) -> bool:
         reference, candidate = values
+        if reference.skipped or candidate.skipped:
+            return False
         if reference.shape != candidate.shape or same_bytes(*values):
             return reference.shape == candidate.shape
         limits = self._tolerance.resolved(reference.dtype, candidate.dtype)
@@ -72,19 +80,29 @@ class ExplicitJudge:
         if pair.skipped:
             self._ledger.skipped(pair.skipped)
             return
-        off = [(values, metrics) for values, metrics in pair.differing if metrics.share_off]
-        if self._garbage.explains_pair(pair, bool(off), self._is_close):
+        off = any(metrics.share_off for _, metrics in pair.differing)
+        if self._garbage.explains_pair(pair, off, self._is_close):
             self._ledger.skipped(UNINITIALISED)
             return
         self._ledger.compared_pair(pair)
         if not (off or pair.other_shape):
             return
+        op = pair.candidate
+        if pair.is_cast and not inherits and not all(map(self._is_close, pair.inputs)):
+            # The cast only shows what unpaired ops, or the data, brought to it.
+            route = self._anchors.route("candidate", pair.inputs[0][1])
+            if (op := self._flows["candidate"].writer(route.base) or op) is pair.candidate:
+                self._first_cast = self._first_cast or self._finding(pair, op)
+                return
         self._inherited.add_pair(pair)
         if inherits:
             self._ledger.inheriting += 1
-        elif pair.other_shape:
-            self._ledger.add(explanations.other_shape(pair.candidate, pair.other_shape))
         else:
-            values, metrics = off[0]
-            limits = self._tolerance.resolved(*(value.dtype for value in values))
-            self._ledger.add(explanations.past_tolerance(pair.candidate, metrics, limits))
+            self._ledger.add(self._finding(pair, op))
+
+    def _finding(self, pair: Pair, op: Op) -> Finding:
+        if pair.other_shape:
+            return explanations.other_shape(op, pair.other_shape)
+        values, metrics = next(entry for entry in pair.differing if entry[1].share_off)
+        limits = self._tolerance.resolved(*(value.dtype for value in values))
+        return explanations.past_tolerance(op, metrics, limits)

@@ -128,7 +128,7 @@ def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metri
         counts[0] += (off_count := int(off.count_nonzero()))
         size, position = (error * off if off_count and _is_finite(error) else error).max(0)
         worst = max(worst, _Worst(off_count > 0, float(size), -start - int(position)))
-        largest = np.maximum(largest, _largest_errors(error, a.abs(), coarsest))
+        largest = np.maximum(largest, _largest_errors(error, a.abs(), b.abs(), coarsest))
         lengths = np.hypot(lengths, [norm(part) for part in differences(left, right)])
         start += len(left)
     index = tuple(int(i) for i in np.unravel_index(-worst.position, reference.shape))
@@ -166,7 +166,8 @@ def _integer_error(left: Tensor, right: Tensor) -> Tensor:
     return (as_float64(right) - as_float64(left)).abs().maximum(differs.double())
 
 
-def _largest_errors(error: Tensor, size: Tensor, dtype: torch.dtype) -> list[float]:
+def _largest_errors(error: Tensor, size: Tensor, other: Tensor, dtype: torch.dtype) -> list[float]:
+    """Absolute, relative to `size`, and in ULPs of the larger side."""
     relative = (error / size).nan_to_num_(0, math.inf).max()
     if not is_inexact(dtype):
         return [float(error.max()), float(relative), float(error.max())]
@@ -174,5 +175,7 @@ def _largest_errors(error: Tensor, size: Tensor, dtype: torch.dtype) -> list[flo
         return [math.inf] * 3
     info = torch.finfo(dtype)
     # Clearing the mantissa leaves the power of two at or below each number.
-    power = (size.clamp_min(info.tiny).view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+    power = (size.maximum(other).clamp_min_(info.tiny).view(torch.int64) & (0x7FF << 52)).view(
+        torch.float64
+    )
     return [float(error.max()), float(relative), float((error / power).max()) / info.eps]

@@ -1,11 +1,12 @@
 """The one-screen report."""
 
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opdiff._findings import SIDES, Confirmation, Drift, Finding, Metrics, Outcome, Side
+from opdiff._findings import SIDES, Confirmation, Drift, Finding, Metrics, Outcome, Side, Unpaired
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.wording import distinguished, number, percent
 from opdiff._report.remedies import remedy
@@ -147,15 +148,7 @@ def _drift(outcome: Outcome) -> list[str]:
         rows = [[f"step {steps[at].step}", _drift_of(steps[at])] for at in shown]
         lines = ["  The results drifted, in relative L2:", *table(rows, "    ")]
     if shares := outcome.contributions[:3]:
-        rows = [
-            [
-                f"{100 * share.share:3.0f}%",
-                share.op,
-                str(share.source or ""),
-                (share.source.code if share.source else "")[:50],
-            ]
-            for share in shares
-        ]
+        rows = [[f"{100 * s.share:3.0f}%", s.op, str(s.source or "")] for s in shares]
         lines += ["  The rounding that adds most to the outputs' drift:", *table(rows, "    ")]
     return lines
 
@@ -177,19 +170,19 @@ def _coverage(outcome: Outcome) -> list[str]:
         )
     lines = paragraph(" ".join(facts))
     for side in SIDES:
-        if groups := sorted(
-            (g for g in outcome.unpaired if g.side == side), key=lambda g: -g.count
-        ):
-            listed = [
-                f"{g.op} x{g.count:,}" + (f" at {g.source}" if g.source else "")
-                for g in groups[:_UNPAIRED_NAMES]
-            ]
-            listed += ["..."] * (len(groups) > _UNPAIRED_NAMES)
-            total = sum(group.count for group in groups)
-            lines += paragraph(
-                f"Unpaired, only in the {side}: {total:,} ({', '.join(listed)}).", hanging="  "
-            )
+        if groups := [group for group in outcome.unpaired if group.side == side]:
+            lines += paragraph(_unpaired(side, groups), hanging="  ")
     return lines
+
+
+def _unpaired(side: Side, groups: list[Unpaired]) -> str:
+    counts: Counter[str] = Counter()
+    for group in groups:
+        counts[group.op] += group.count
+    listed = [name + f" x{n:,}" * (n > 1) for name, n in counts.most_common(_UNPAIRED_NAMES)]
+    listed += ["..."] * (len(counts) > _UNPAIRED_NAMES)
+    start = f", from {groups[0].source}" if groups[0].source else ""
+    return f"Unpaired, only in the {side}: {counts.total():,} ({', '.join(listed)}){start}."
 
 
 def _caveats(outcome: Outcome) -> list[str]:
