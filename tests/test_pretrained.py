@@ -39,7 +39,7 @@ def compare(tmp_path_factory):
 def test_float32_matches_float64(compare, key, layers):
     report = compare(key, layers, ("cpu+fp64", "cpu"))
     assert_match(report)
-    assert set(report.coverage.skipped) <= {"uninitialised"} and not report.coverage.not_replayed
+    assert not report.coverage.skipped and not report.coverage.not_replayed
 
 
 FAULTS = [

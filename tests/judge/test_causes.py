@@ -318,3 +318,81 @@ def test_trace_that_ended_early_is_inconclusive():
 
 def test_only_views_is_inconclusive():
     assert compare_runs(lambda x: x.t()[0], X, X).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_stray_detach_is_structure_and_names_the_parameters(steps):
+    def program(detached):
+        encoder, head = nn.Linear(12, 12), nn.Linear(12, 2)
+        optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], 0.1)
+        for _ in range(steps):
+            hidden = encoder(X).tanh()
+            head(hidden.detach() if detached else hidden).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (finding,) = compare_runs(program, False, True).findings
+    assert (finding.cause, finding.side, finding.step) == ("structure", "reference", 0)
+    assert sorted(finding.details["parameters"]) == ["bias", "weight"]
+    assert finding.source.line == line_of(program, "encoder(X)")
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_cast_that_drops_the_fraction_is_structure(dtype):
+    report = compare_runs(lambda to: (X * 10).to(to).float() @ W, torch.float32, dtype)
+    assert blamed(report) == ("aten._to_copy", "structure")
+
+
+def test_write_to_another_row_of_a_cache_is_blamed_on_the_write():
+    def program(row):
+        cache = torch.zeros(4, 12)
+        cache[row] = X[0].exp()
+        return cache @ W
+
+    report = compare_runs(program, 1, 2)
+    assert blamed(report) == ("aten.copy_", "structure")
+
+
+def test_layers_called_in_another_order_are_a_match():
+    first, second = nn.Linear(12, 4), nn.Linear(12, 4)
+
+    def program(swapped):
+        if swapped:
+            b = second(X)
+        a = first(X)
+        if not swapped:
+            b = second(X)
+        return a * b.exp()
+
+    assert_match(compare_runs(program, False, True))
+
+
+def test_random_op_that_differs_slightly_from_one_seed_is_not_blamed_on_the_seed():
+    wrong = trace_of(
+        torch.native_dropout, X, 0.5, True, fault=planted("native_dropout", scaled(0.1))
+    )
+    report = opdiff.compare(trace_of(torch.native_dropout, X, 0.5, True), wrong)
+    assert blamed(report) == ("aten.native_dropout", "tolerance")
+
+
+def test_token_sent_to_another_expert_is_a_flipped_choice_and_not_structure():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = nn.Linear(12, 4)
+            self.experts = nn.ModuleList(nn.Linear(12, 12) for _ in range(4))
+
+        def forward(self, x):
+            out, chosen = torch.zeros_like(x), self.router(x).argmax(-1)
+            for number, expert in enumerate(self.experts):
+                rows = (chosen == number).nonzero()[:, 0]
+                out = out.index_add(0, rows, expert(x[rows]))
+            return out
+
+    def build():
+        return Mixture(), (torch.randn(2000, 12),)
+
+    report = opdiff.compare(*(trace_on(build, t, backward=True) for t in ("cpu", "cpu+bf16")))
+    assert {(f.cause, f.details.get("how")) for f in report.findings} == {
+        ("precision", "flipped choice")
+    }, report

@@ -170,3 +170,29 @@ def test_check_on_a_target_tests_that_target_with_the_recorded_strides():
         report = opdiff.check(clean, on="cpu")
     assert blamed(report) == ("aten.tanh", "kernel")
     assert report.culprit.count == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "factorise"), [("_linalg_svd", torch.linalg.svd), ("linalg_qr", torch.linalg.qr)]
+)
+def test_factors_are_judged_by_their_identities(name, factorise):
+    x = torch.randn(9, 6)
+    assert_match(opdiff.compare(trace_of(factorise, x.double()), trace_of(factorise, x)))
+    wrong = trace_of(factorise, x, fault=planted(name, scaled(1e-4)))
+    assert blamed(opdiff.compare(trace_of(factorise, x), wrong)) == (f"aten.{name}", "kernel")
+
+
+def test_large_16_bit_error_is_not_excused_because_the_cpu_kernel_shares_it():
+    with planted("gelu", scaled(5e-2), when=lambda x, **_: x.dtype == torch.bfloat16):
+        report = opdiff.check(trace_on(build, "cpu+bf16"))
+    assert blamed(report) == ("aten.gelu", "kernel")
+
+
+def test_fused_attention_backward_with_large_scores_is_only_rounding():
+    def program():
+        q, k, v = (
+            torch.randn(3, 1, 4, 19, 64) + torch.tensor([12, 12, 0]).view(3, 1, 1, 1, 1)
+        ).requires_grad_()
+        F.scaled_dot_product_attention(q, k, v).backward(torch.randn(1, 4, 19, 64))
+
+    assert_match(opdiff.check(trace_of(program)))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from faults import planted, scaled
-from support import assert_match, blamed, line_of, trace_on
+from support import assert_match, blamed, compare_runs, line_of, trace_on
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -125,3 +125,12 @@ def test_rewrite_that_drops_the_scale_is_structure(target):
     assert {finding.cause for finding in report.findings} == {"structure"}, report
     assert report.culprit.source.function == "attend"
     assert report.culprit.module == "0"
+
+
+def test_two_spellings_on_one_line_match_in_backward():
+    def normalised(divides):
+        x = torch.randn(8, 16, requires_grad=True)
+        energy = x.square().mean(-1, keepdim=True)
+        (x / energy.sqrt() if divides else x * energy.rsqrt()).exp().sum().backward()
+
+    assert_match(compare_runs(normalised, False, True))

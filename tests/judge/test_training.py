@@ -95,3 +95,21 @@ def test_step_skipped_on_one_side_is_traced_to_the_overflow(reference_scale, fus
 def test_step_skipped_on_both_sides_is_a_match():
     traces = [trace_of(scaled_training, True, scale, spike=1) for scale in (1024, 2048)]
     assert_match(opdiff.compare(*traces))
+
+
+def test_order_of_the_parameter_groups_does_not_matter():
+    def program(order):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        optimizer = torch.optim.AdamW([{"params": model[at].parameters()} for at in order])
+        for _ in range(2):
+            model(torch.randn(4, 8)).square().sum().backward()
+            optimizer.step()
+
+    assert_match(opdiff.compare(trace_of(program, (0, 2)), trace_of(program, (2, 0))))
+
+
+def test_weight_decay_on_one_side_is_an_extra_op():
+    traces = [
+        trace_of(train, 2, optimizer=torch.optim.SGD, weight_decay=decay) for decay in (0, 0.1)
+    ]
+    assert blamed(opdiff.compare(*traces)) == ("aten.add", "structure")

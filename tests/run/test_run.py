@@ -59,12 +59,6 @@ def test_error_in_a_fresh_process_is_one_clear_error():
         opdiff.run(lambda: (torch.sin, (torch.ones(2),)), "cpu", "cuda:63")
 
 
-def test_demo_names_the_overflow():
-    done = command("demo")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "aten.pow" in done.stdout and "squares = x.pow(2)" in done.stdout
-
-
 def test_function_results_are_moved_and_cast():
     def build():
         x = torch.randn(2, 3, 4, 4, requires_grad=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opdiff._align.likeness import are_alike, match_by_value
 from opdiff._align.sequences import Match, common_subsequence, gaps, longest_ordered
+from opdiff._align.subjects import subjects
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
 
@@ -48,10 +49,14 @@ def align(reference: Trace, candidate: Trace) -> list[Row]:
     threads = [_threads(trace) for trace in traces]
     if len(threads[0]) != len(threads[1]):
         threads = [[_serialised(side)] for side in threads]
+    named = [subjects(trace) for trace in traces]
+    if set(named[0].values()) != set(named[1].values()):  # the parameters were renamed
+        named = [{}, {}]
     placed: list[tuple[int, Row]] = []
     for left, right in zip(*threads, strict=True):
         position = right[0] if right else len(candidate)
-        for row in _align_lanes(traces, _lane(reference, left), _lane(candidate, right)):
+        lanes = _lane(reference, left, named[0]), _lane(candidate, right, named[1])
+        for row in _align_lanes(traces, *lanes):
             position = max(position, row.candidate or 0)
             placed.append((position, row))
     return [row for _, row in sorted(placed, key=lambda entry: entry[0])]
@@ -75,21 +80,24 @@ def _serialised(threads: list[list[int]]) -> list[int]:
     return sorted(moments, key=lambda index: (moments[index], index))
 
 
-def _lane(trace: Trace, indices: list[int]) -> _Lane:
+def _lane(trace: Trace, indices: list[int], subject_of: dict[int, str]) -> _Lane:
     lane = _Lane(indices, [], [])
     shared: dict[_Key, _Key] = {}
     for position, index in enumerate(indices):
         op = trace[index]
-        lane.keys.append(shared.setdefault(key := _key(op), key))
+        lane.keys.append(shared.setdefault(key := _key(op, subject_of.get(index, "")), key))
         if traits.role(op) == "compute":
             lane.computing.append(position)
     return lane
 
 
-def _key(op: Op) -> _Key:
+def _key(op: Op, subject: str) -> _Key:
     shape = op.output_values[0].shape if op.output_values else ()
     function, code = (op.source.function, op.source.code) if op.source else ("", "")
-    return _Key(traits.canonical_name(op), op.phase, shape, op.module, function, code, op.step)
+    name = traits.canonical_name(op)
+    if op.phase == "optimizer":  # one line runs them all, so every clue counts
+        name = f"{op.name} {subject} {shape}"
+    return _Key(name, op.phase, shape, op.module, function, code, op.step)
 
 
 def _align_lanes(traces: tuple[Trace, Trace], left: _Lane, right: _Lane) -> list[Row]:
@@ -136,11 +144,14 @@ def _match_differing(
     traces: tuple[Trace, Trace], a: list[_Key], b: list[_Key], op_at: Callable[[int, int], Op]
 ) -> dict[Match, bool]:
     counts = Counter(a), Counter(b)
-    # A line that runs more often on one side fits in several ways, and values must choose.
+    # A line that runs other ops on one side, or runs more often, fits in several ways.
+    unsure = {_site(key) for key in {*a, *b} if counts[0][key] != counts[1][key]}
+    names = [{(_site(key), key.name) for key in keys} for keys in (a, b)]
+    rewritten = {site for site, _ in names[0] ^ names[1]}
     matches = [
         (r, c)
         for r, c in common_subsequence(a, b)
-        if counts[0][a[r]] == counts[1][a[r]] or are_alike(traces, op_at(0, r), op_at(1, c))
+        if _site(a[r]) not in unsure or are_alike(traces, op_at(0, r), op_at(1, c))
     ]
     if [key[:3] for key in a] == [key[:3] for key in b] and len(matches) < len(a) / 2:
         return dict.fromkeys(zip(range(len(a)), range(len(b)), strict=True), True)  # all renamed
@@ -160,7 +171,14 @@ def _match_differing(
         if [a[r][:3] for r in gap_rows] == [b[c][:3] for c in gap_columns]:  # an edited line
             matches += zip(gap_rows, gap_columns, strict=True)
     only_edited = len(matches) == len(a) == len(b)
-    return {(r, c): only_edited or a[r][3:6] == b[c][3:6] for r, c in matches}
+    return {
+        (r, c): only_edited or (_site(a[r]) == _site(b[c]) and _site(a[r]) not in rewritten)
+        for r, c in matches
+    }
+
+
+def _site(key: _Key) -> Hashable:
+    return key.phase, key.module, key.function, key.code
 
 
 def _ignoring_step(key: _Key) -> Hashable:
@@ -168,4 +186,4 @@ def _ignoring_step(key: _Key) -> Hashable:
 
 
 def _ignoring_shape(key: _Key) -> Hashable:
-    return key.name, key.phase, key.module, key.function, key.code
+    return key.name, _site(key)

@@ -31,8 +31,10 @@ class AutomaticJudge:
     def judge_row(self, row: Row) -> None:
         ops = ops_in(row, *(flow.trace for flow in self._flows.values()))
         roles = {traits.role(op) for op in ops.values()}
+        for side, op in ops.items():
+            self.departures.note_op(side, op)
         if "allocation" in roles:
-            self._ledger.skipped(UNINITIALISED)
+            self._ledger.allocation(ops.popitem()[1])
         elif len(ops) == 2:
             judge = self._judge_read if "read" in roles else self._judge_pair
             judge(Pair(ops["reference"], ops["candidate"], row.same_code, Tolerance()))
@@ -102,14 +104,20 @@ class AutomaticJudge:
     def _judge_differing(self, pair: Pair) -> None:
         inherits = self._lineage.inherits(inputs_of(*pair.sides))
         checks = [check_kernel(side, op) for side, op in pair.sides]
-        is_explained = self._blame_kernel(pair, checks) | self.departures.judge(pair)
+        is_explained = self._blame_kernel(pair, checks)
+        # Where both sides are wrong alike, the reference that they were held to is in doubt.
+        doubt = "both sides are far from its float64 reference" * (
+            not is_explained and all(check.is_wrong for check in checks)
+        )
+        is_explained |= self.departures.judge(pair)
         unknown = next((check for check in checks if check.judgement is None), None)
         if unknown and self._flows["candidate"].is_dead(pair.candidate):
             self._ledger.skipped("unused")
             return
         finding = None
-        if unknown and not is_explained:
-            finding = judge_by_sides(pair, unknown.obstacle, inherits, self.departures.drift)
+        if (unknown or doubt) and not is_explained:
+            obstacle = unknown.obstacle if unknown else doubt
+            finding = judge_by_sides(pair, obstacle, inherits, self.departures.drift)
         if finding:
             self.departures.report(finding, pair)
         elif not (is_explained or inherits):

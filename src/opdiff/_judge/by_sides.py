@@ -1,6 +1,7 @@
 """Judges an op that cannot be replayed, by whether its outputs differ more than its inputs do."""
 
 import dataclasses
+import math
 
 from opdiff._findings import Finding
 from opdiff._judge import explanations
@@ -31,7 +32,9 @@ def judge_by_sides(pair: Pair, obstacle: str, inherits: bool, drift: float) -> F
     is_past = not inherits and (pair.gap > allowed or (pair.chose_differently and not inherited))
     if drew:
         is_apart = pair.chose_differently or pair.gap > min(allowed, 0.1)
-        if is_past or (is_apart and _may_draw_differently(pair)):
+        # From one state, unrelated numbers mean another algorithm. A small change is a fault.
+        is_unrelated = is_past and (pair.chose_differently or 0.5 < pair.gap < math.inf)
+        if is_unrelated or (is_apart and _may_draw_differently(pair)):
             return explanations.random("candidate", candidate, reference, pair.metrics)
     return explanations.unexplained(pair, obstacle, inherited) if is_past else None
 

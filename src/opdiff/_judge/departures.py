@@ -6,10 +6,13 @@ only a suspect. It becomes a finding unless the two sides come together again.
 
 import math
 
+import torch
+
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, argument_differences, same_data
 from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.gradients import lone_gradient
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import Inputs, Lineage, Suspect, inputs_of, on_sides
 from opdiff._judge.metrics import value_gap
@@ -18,7 +21,8 @@ from opdiff._judge.regions import Anchors, Region, collect, examine
 from opdiff._judge.replay import obstacle, parts_of
 from opdiff._judge.steering import Steering
 from opdiff._ops import traits
-from opdiff._trace import Version
+from opdiff._ops.choices import POOLS
+from opdiff._trace import Op, Version
 
 _MOST_FAILED_RERUNS = 6
 _LONGEST_SUSPICION = 400  # pairs
@@ -40,6 +44,17 @@ class Departures:
         self.first_flip: Pair | None = None
         self._flows, self._ledger = flows, ledger
         self._differing_data: set[Version] = set()
+        self._lone_gradient = lone_gradient(*(flow.trace for flow in flows.values()))
+        self._has_rerouted = False
+
+    def note_op(self, side: Side, op: Op) -> None:
+        """A missing gradient is reported in its turn, unless something before it explains it."""
+        lone = self._lone_gradient
+        if lone and (lone.side, lone.index) == (side, op.index):
+            is_explained = self._has_rerouted or self.steering.has_parted(op)
+            if not (is_explained or self.steering.explains(lone)):
+                self.report(lone)
+            self.steering.part_after(op.step)
 
     def report(self, finding: Finding, pair: Pair | None = None) -> None:
         self._ledger.add(finding)
@@ -51,9 +66,9 @@ class Departures:
             self.steering.note_random(op)
 
     def accept(self, pair: Pair, suspect: Suspect | None = None) -> None:
-        """Anchor the pair, unless it is under suspicion or is a cast that routes look through."""
+        """Anchor the pair, unless it is under suspicion or later ops may get other data from it."""
         suspect = None if suspect is None or suspect.is_real else suspect
-        is_anchor = suspect is None and not pair.is_cast
+        is_anchor = suspect is None and not (pair.is_cast or pair.writes_elsewhere)
         if is_anchor:
             self.anchors.add(*pair.ops, pair.outputs)
         keeps_old_elements = any(
@@ -78,6 +93,10 @@ class Departures:
         if pair.chose_differently or pair.other_shape:
             self.first_flip = self.first_flip or pair
             self.lineage.flipped.add_pair(pair)
+            indices = any(values[0].dtype == torch.int64 for values, _ in pair.differing)
+            if (indices or pair.other_shape) and pair.candidate.name not in POOLS:
+                self.lineage.rerouted.add_pair(pair)
+                self._has_rerouted = True
         if pair.candidate.phase == "forward" and pair.gap < _LARGEST_HEALTHY_GAP:
             self.drift = max(self.drift, pair.gap)
 
@@ -90,9 +109,14 @@ class Departures:
             return is_moot or not pair.is_cast
         inputs = inputs_of(*pair.sides)
         arguments = argument_differences(*pair.ops, 16 * self.steering.scalar_drift)
-        if pair.has_other_shapes and self._follows_a_finding(pair, inputs):
+        context = inputs + self._forward_inputs(pair)
+        if pair.has_other_shapes and self.lineage.inherits(context):
             self.accept(pair)
             self.lineage.inherited.add_pair(pair)
+            return True
+        if self.lineage.rerouted.reaches(context) and pair.has_other_shapes:
+            self.accept(pair)
+            self.lineage.rerouted.add_pair(pair)
             return True
         if pair.same_code and self._report_plain_departure(pair, arguments):
             self.accept(pair)
@@ -102,7 +126,7 @@ class Departures:
             is_cleared = self._has_come_together(pair, suspect)
             self.accept(pair, None if is_cleared else suspect)
             return not is_cleared
-        suspect = None if suspects else self._suspect_at(pair, arguments, inputs)
+        suspect = None if suspects else self._suspect_at(pair, arguments, context)
         self.accept(pair, suspect)
         return suspect is not None
 
@@ -127,14 +151,10 @@ class Departures:
         self._convict(suspects[0], None)
         return False
 
-    def _follows_a_finding(self, pair: Pair, inputs: Inputs) -> bool:
+    def _forward_inputs(self, pair: Pair) -> Inputs:
         """A gradient may be a constant, and still have its shape from a forward op that differs."""
-        forward = [
-            (side, self._flows[side].trace[op.forward])
-            for side, op in pair.sides
-            if op.forward is not None
-        ]
-        return self.lineage.inherits(inputs + inputs_of(*forward))
+        backward = ((side, op.forward) for side, op in pair.sides if op.forward is not None)
+        return inputs_of(*((side, self._flows[side].trace[index]) for side, index in backward))
 
     def _report_plain_departure(self, pair: Pair, arguments: list[ArgumentDifference]) -> bool:
         if plain := next((argument for argument in arguments if argument.is_plain), None):
@@ -215,7 +235,8 @@ class Departures:
         if (is_blind or region.as_recorded) and self.lineage.inherits(inputs):
             return False
         # A near tie may send a token to another expert. The results will tell if that matters.
-        return not (is_blind and self.lineage.flipped.reaches(inputs))
+        is_flipped = is_blind and self.lineage.flipped.reaches(inputs)
+        return not (is_flipped or self.lineage.rerouted.reaches(inputs))
 
     def _has_come_together(self, pair: Pair, suspect: Suspect) -> bool:
         suspect.age += 1

@@ -67,6 +67,8 @@ def contributions(
     for side, value, sign in zip(SIDES, result.values, (-1, 1), strict=True):
         for part, share in _shares(flows[side], value, direction.reshape(value.shape)):
             shares[part.op.name, side, part.op.source] += sign * share  # type: ignore[assignment]
+    if any(abs(share) > 2 for share in shares.values()):  # too far from linear to mean anything
+        return ()
     return tuple(
         Contribution(*key, share)
         for key, share in shares.most_common(_SHOWN)

@@ -61,7 +61,12 @@ class Ends:
                     lost["reference"],
                     key=lambda v: (v.label == candidate.label, v.shape == candidate.shape),
                 )
-                self._departures.judge_exit((reference, candidate), "last tensor")
+                # Weights that are laid out differently leave different optimizer state.
+                is_state = (
+                    self._flows["candidate"].trace[candidate.writer or 0].phase == "optimizer"
+                )
+                if reference.shape == candidate.shape or not is_state:
+                    self._departures.judge_exit((reference, candidate), "last tensor")
         unnamed = (
             values for values in self._paired if ("candidate", values[1].version) not in known
         )

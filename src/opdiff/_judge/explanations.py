@@ -113,16 +113,9 @@ def region(
         return Finding.at(op, side, "structure", message, metrics=metrics)
     if pair and arguments and not pair.other_shape:
         return argument(pair.candidate, arguments[0], metrics)
-    own = dict(zip(SIDES, pair.ops, strict=True)) if pair else {}
-    ops = {
-        side: [
-            op
-            for op in found.ops(side)
-            if op is not own.get(side) and (side, op.index) not in cleared
-        ]
-        for side in SIDES
-    }
-    computing = {side: [op for op in ops[side] if traits.role(op) == "compute"] for side in SIDES}
+    own = dict(pair.sides) if pair else {}
+    ops = {side: [op for op in found.ops(side) if op is not own.get(side)] for side in SIDES}
+    computing = _likeliest(ops, cleared)
     links = pair.inputs if pair else exits
     if data := _differing_weights(found):
         return outside_data(*data, metrics)
@@ -141,12 +134,27 @@ def region(
         return Finding.at(op, side, "tolerance", message, metrics=metrics)
     theirs = ops[other(side)]
     where = f" ({theirs[0].source})" if theirs and theirs[0].source != ops[side][0].source else ""
+    if op_list(ops[side]) == op_list(theirs):
+        message = f"Both sides run {op_list(theirs)}{where}, but on other elements or tensors."
+        return Finding.at(ops[side][0], side, "structure", message, metrics=metrics)
     effect = f"{number(found.apart)} apart even in float64" if found.apart < 1e9 else "not alike"
     message = (
         f"The {side} runs {op_list(ops[side])} where the {other(side)} runs {op_list(theirs)}"
         f"{where}. From the same inputs, the results are {effect}."
     )
     return Finding.at(ops[side][0], side, "structure", message, metrics=metrics)
+
+
+def _likeliest(ops: dict[Side, list[Op]], cleared: set[tuple[Side, int]]) -> dict[Side, list[Op]]:
+    """Of the ops that compute or write, those not cleared before that make more than a constant."""
+    ranks = {
+        (side, op): ((side, op.index) not in cleared, bool(traits.read_inputs(op)))
+        for side in SIDES
+        for op in ops[side]
+        if traits.role(op) == "compute" or op.written
+    }
+    best = max(ranks.values(), default=None)
+    return {side: [op for op in ops[side] if ranks.get((side, op), ()) == best] for side in SIDES}
 
 
 def _differing_weights(found: Region) -> tuple[Op, ValuePair] | None:
@@ -179,7 +187,11 @@ def _without_ops(
             anchors.route(side, value) for side, value in zip(SIDES, values, strict=True)
         )
         same_shape = values[0].shape == values[1].shape
-        if not (same_shape or left.base.shape == right.base.shape):
+        from_outside = left.base.writer is None and right.base.writer is None
+        same_base = left.base.shape == right.base.shape and (
+            from_outside or anchors.is_plain(left.base, right.base)
+        )
+        if not (same_base or (from_outside and same_shape)):
             continue
         for reference, candidate in zip(reversed(left.views), reversed(right.views), strict=False):
             if reference.name != candidate.name:
@@ -190,7 +202,6 @@ def _without_ops(
                 return other_shape(
                     candidate, (reference.output_values[0], candidate.output_values[0])
                 )
-        from_outside = left.base.writer is None and right.base.writer is None
         if pair and from_outside and same_shape and left.spelling == right.spelling:
             if not any(value.skipped for value in values) and not same_data(*values, 0.0):
                 return outside_data(pair.candidate, values, pair.metrics)

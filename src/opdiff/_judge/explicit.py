@@ -9,8 +9,8 @@ from opdiff._judge.ledger import UNPAIRED, Ledger
 from opdiff._judge.lineage import Taint, inputs_of, on_sides
 from opdiff._judge.metrics import Tolerance, measure, outside, same_bytes
 from opdiff._judge.pairs import Pair, ValuePair, ops_in
-from opdiff._judge.results import ResultPair, named_results
 from opdiff._judge.regions import Anchors
+from opdiff._judge.results import ResultPair, named_results
 from opdiff._ops import traits
 from opdiff._trace import Op
 
@@ -33,7 +33,7 @@ class ExplicitJudge:
             for side, op in ops.items():
                 self._inherited.add_op(side, op)
         if "allocation" in roles:
-            self._ledger.skipped(UNINITIALISED)
+            self._ledger.allocation(ops.popitem()[1])
         elif len(ops) == 2:
             pair = Pair(ops["reference"], ops["candidate"], row.same_code, self._tolerance)
             self._judge_pair(pair, inherits)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from opdiff._findings import Finding, Side
-from opdiff._judge.budget import Judgement, judge_op, working_unit
+from opdiff._judge.budget import working_unit
 from opdiff._judge.metrics import Tolerance, measure
+from opdiff._judge.rating import judge_op
 from opdiff._judge.replay import CannotReplay, replay
+from opdiff._judge.scoring import Judgement
 from opdiff._judge.wording import distinguished, number, percent
 from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES
@@ -55,7 +57,9 @@ def kernel_finding(check: Check, subject: str, closing: str = "", **extras: Any)
     got, exact = value.peek(), judgement.exact
     details = {"output": judgement.position, "score": judgement.score}
     error = None
-    if got.shape != exact.shape:
+    if judgement.broken_identity:
+        evidence = judgement.broken_identity
+    elif got.shape != exact.shape:
         evidence = f"Its result should have shape {list(exact.shape)}, not {list(got.shape)}."
     elif traits.functional_name(op.name) in CHOICES and not value.dtype.is_floating_point:
         right = replay(judgement.part, wide=False)[judgement.position][judgement.element].item()

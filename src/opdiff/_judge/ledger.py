@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
+from opdiff._judge.garbage import UNINITIALISED
 from opdiff._judge.pairs import Pair
 from opdiff._ops import traits
 from opdiff._trace import Frame, Op
@@ -74,6 +75,11 @@ class Ledger:
 
     def skipped(self, reason: str) -> None:
         self._skipped[reason] += 1
+
+    def allocation(self, op: Op) -> None:
+        """Batch norm allocates a workspace of no elements, which is not worth a mention."""
+        if any(value.numel for value in op.output_values):
+            self.skipped(UNINITIALISED)
 
     def unpaired(self, side: Side, op: Op) -> None:
         self._unpaired[side, op.name, op.source] += 1

@@ -58,7 +58,8 @@ def on_sides(values: tuple[Value, Value]) -> Inputs:
 class Lineage:
     def __init__(self) -> None:
         self.inherited = Taint()
-        self.flipped = Taint()
+        self.flipped = Taint()  # by any integer or boolean that differs
+        self.rerouted = Taint()  # by an index or a shape that differs
         self._suspects: dict[tuple[Side, Version], Suspect] = {}
 
     def suspects(self, inputs: Inputs) -> list[Suspect]:
@@ -76,8 +77,9 @@ class Lineage:
             inputs = [(side, value) for value in part.dependencies]
             if self.inherits(inputs):
                 self.inherited.add(side, part.output_values)
-            if self.flipped.reaches(inputs):
-                self.flipped.add(side, part.output_values)
+            for taint in (self.flipped, self.rerouted):
+                if taint.reaches(inputs):
+                    taint.add(side, part.output_values)
             carried = suspect or next((s for s in self.suspects(inputs) if not s.is_real), None)
             if carried and not is_anchor:
                 self._suspects |= {(side, value.version): carried for value in part.output_values}

@@ -45,6 +45,11 @@ class Pair:
         return traits.role(self.candidate) == "move" and not self.candidate.written
 
     @property
+    def writes_elsewhere(self) -> bool:
+        """Whether the sides write to different parts of a tensor, such as rows of a cache."""
+        return any(a.offset != b.offset and not a.fills_storage for a, b in self.all_outputs)
+
+    @property
     def has_other_shapes(self) -> bool:
         return bool(self.other_shape) or any(a.shape != b.shape for a, b in self.inputs)
 

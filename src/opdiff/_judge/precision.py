@@ -22,6 +22,7 @@ from opdiff._judge.departures import Departures
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import on_sides
 from opdiff._judge.metrics import differences, norm
+from opdiff._judge.pairs import Pair
 from opdiff._judge.replay import Part
 from opdiff._judge.rerun import Rerun
 from opdiff._judge.results import ResultPair
@@ -96,6 +97,7 @@ class PrecisionJudge:
         self._departures, self._ledger = departures, ledger
         self._blamed: set[tuple[Side, int]] = set()
         self._bisections = 0
+        self._diffuse: list[tuple[float, str]] = []
         self._by_step: defaultdict[int, list[ResultPair]] = defaultdict(list)
 
     def judge(self, results: Sequence[ResultPair]) -> None:
@@ -110,6 +112,12 @@ class PrecisionJudge:
                 self._judge_step(ruined, is_calm=carried < _CALM and not derailed)
             gaps = (r.gap for r in by_step[step] if r.kind != "end" and r not in self.zeros)
             carried = max(carried, *gaps, 0.0)
+        if self._diffuse:
+            own, name = max(self._diffuse)
+            self._ledger.notes.append(
+                f"The {name} is {number(own)} from its float64 rerun in relative L2. That is "
+                "taken as noise: no single op causes it, or it is small beside the other gradients."
+            )
         if derailed and not self._ledger.has_findings:
             self._ledger.add(derailed)
 
@@ -128,7 +136,11 @@ class PrecisionJudge:
             finite = (as_float64(value.peek()).isfinite().all() for value in result.values)
             return result.kind == "output" or any(finite)
 
-        return sorted(filter(is_ruined, results), key=lambda result: result.kind != "output")
+        # Outputs first, then the worst, since only a few get a bisection.
+        ruined = filter(is_ruined, results)
+        return sorted(
+            ruined, key=lambda r: (0, 0) if r.kind == "output" else (1, -min(r.gap, 0.99))
+        )
 
     def _usual_size(self, result: ResultPair) -> float:
         """In a long run, a small result now and then cancels to nearly nothing, by chance."""
@@ -147,6 +159,7 @@ class PrecisionJudge:
         truths = {side: side.rerun_all(results, Rerun(keep_kinks=True)) for side in sides}
         self._find_zeros(truths[self._reference])
         unowned = []
+        self._bisections = 0
         for result in results:
             if result in self.zeros:
                 continue
@@ -154,13 +167,19 @@ class PrecisionJudge:
             side = max(sides, key=own.__getitem__)
             if own[side] <= RUINED:
                 unowned.append(result)
-            elif self._bisections < _MOST_BISECTIONS:
+            elif self._bisections < _MOST_BISECTIONS and not self._is_more_noise(result, own[side]):
                 self._blame_op(side, result, truths[side][result], own[side])
         for result in unowned[:_MOST_BISECTIONS] if is_calm else ():
             if not self._ledger.has_findings and not any(
                 self._blame_input(side, result, truths[side][result]) for side in sides
             ):
                 self._blame_unknown(result)
+
+    def _is_more_noise(self, result: ResultPair, own: float) -> bool:
+        """Once gradients have often proved to be only noisy, one must be all but lost to count."""
+        return (
+            result.kind == "gradient" and len(self._diffuse) >= 2 * _MOST_BISECTIONS and own < 0.9
+        )
 
     def _find_zeros(self, truths: dict[ResultPair, Tensor]) -> None:
         def jitter(part: Part, value: Value, tensor: Tensor) -> Tensor:
@@ -182,18 +201,6 @@ class PrecisionJudge:
         )
         part = parts[place]
         group = {other.op.index for other in parts if _site(other.op) == _site(part.op)}
-
-        def round_the_group(member: Part, value: Value, tensor: Tensor) -> Tensor:
-            return tensor.to(value.dtype) if member.op.index in group else tensor
-
-        if result.kind == "gradient" and not is_sudden:
-            alone = side.rerun(result, parts, Rerun(adjust=round_the_group, keep_kinks=True))
-            if damage(result, alone, truth) < min(own, 1) / 2:
-                self._ledger.notes.append(
-                    f"The {side.side}'s {result.name} is {number(own)} from its float64 rerun, "
-                    "through the rounding of many ops and no single one."
-                )
-                return
         if part.op.forward is not None and not is_inexact(part.output_values[0].dtype):
             # A mask made in backward only repeats a decision of its forward op, such as `clamp`.
             part = next(iter(side.flow.parts(part.op.forward)), part)
@@ -201,10 +208,24 @@ class PrecisionJudge:
         skip = self._departures.steering.lone_skip
         skips = skip is not None and (skip[0], skip[1].step) == (side.side, result.step)
         found = symptoms.rounding(side.side, part, result, own, later.flipped, len(group), skips)
-        # A gradient is a sum that cancels as training converges, and noise in it is then normal.
-        is_noise = result.kind == "gradient" and found.details["how"] == symptoms.LOST_DIGITS
-        if is_noise and self._is_negligible(result, own):
-            return
+
+        def ruins(by_the_group: bool) -> bool:
+            """With only this line's rounding, or with all but that."""
+
+            def rounded(member: Part, value: Value, tensor: Tensor) -> Tensor:
+                rounds = (member.op.index in group) == by_the_group
+                return tensor.to(value.dtype) if rounds else tensor
+
+            rerun = side.rerun(result, parts, Rerun(adjust=rounded, keep_kinks=True))
+            return damage(result, rerun, truth) >= min(own, 1) / 2
+
+        if result.kind == "gradient" and own < math.inf:
+            # A gradient is a sum that cancels as training converges, and noise in it is normal.
+            is_vague = found.details["how"] not in ("underflow", "stalled sum")
+            is_noise = is_vague and (self._is_negligible(result, own) or ruins(by_the_group=False))
+            if is_noise or not (is_sudden or ruins(by_the_group=True)):
+                self._diffuse.append((own, f"{side.side}'s {result.name}"))
+                return
         self._ledger.add(found)
         self._blamed.update((side.side, index) for index in group)
 
@@ -222,8 +243,11 @@ class PrecisionJudge:
         if not rounded or (own := damage(result, exact, truth := keeping(0))) <= RUINED:
             return False
         place, is_sudden = _onset(len(rounded), own, lambda n: damage(result, keeping(n), truth))
-        if is_sudden or result.kind != "gradient":
-            self._ledger.add(symptoms.cast_input(side.side, *rounded[place], result, own))
+        found = symptoms.cast_input(side.side, *rounded[place], result, own)
+        if found.details["how"] == symptoms.LOST_DIGITS and self._flip_behind(result):
+            return False  # any rounding would have tipped that tie
+        if result.kind != "gradient" or (is_sudden and not self._is_negligible(result, own)):
+            self._ledger.add(found)
         return True
 
     def _rounded_inputs(self, side: Side, parts: list[Part]) -> list[tuple[Op, Value, Value]]:
@@ -241,11 +265,19 @@ class PrecisionJudge:
             if value.version in narrower
         ]
 
+    def _flip_behind(self, result: ResultPair) -> Pair | None:
+        """The first choice that the sides made differently, if the result depends on it."""
+        flip = self._departures.first_flip
+        ancestors = (part.op.index for part in self._candidate.parts(result))
+        return flip if flip and flip.candidate.index in ancestors else None
+
     def _blame_unknown(self, result: ResultPair) -> None:
         ops = {part.op.index: part.op for part in self._candidate.parts(result)}
         if result.gap < math.inf and any(op.name in tables.KINKS for op in ops.values()):
             return
-        if (flip := self._departures.first_flip) and flip.candidate.index in ops:
+        if result.kind == "gradient" and self._is_negligible(result, result.gap):
+            return
+        if flip := self._flip_behind(result):
             self._ledger.add(symptoms.flip_between_sides(flip, result))
             return
         if damage_between_sides(result) < 2 * RUINED:  # each side may own just under a quarter

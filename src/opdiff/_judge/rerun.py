@@ -10,6 +10,7 @@ from torch import Tensor
 from opdiff._judge.budget import shaken
 from opdiff._judge.replay import CannotReplay, Part, obstacle, replay
 from opdiff._ops import tables, traits
+from opdiff._ops.choices import POOLS
 from opdiff._ops.numbers import is_inexact, wide_dtype
 from opdiff._trace import Op, Value, Version
 
@@ -76,9 +77,9 @@ class Rerun:
         earlier = {after: op.input_values[before] for before, after in op.written.items()}
         for position, tensor in outputs.items():
             value = op.output_values[position]
-            if not is_inexact(value.dtype) and not torch.equal(
-                tensor.to(value.dtype), value.peek()
-            ):
+            # A pool's index flips all the time, while the maximum that it picks hardly moves.
+            decides = not is_inexact(value.dtype) and op.name not in POOLS
+            if decides and not torch.equal(tensor.to(value.dtype), value.peek()):
                 self.flipped.append(op)
             if self._adjust and is_inexact(value.dtype):
                 tensor = self._adjust(part, value, tensor)

@@ -14,6 +14,8 @@ from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64
 from opdiff._trace import Result, Trace
 
+_MOST_REORDERED = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class ResultPair:
@@ -62,26 +64,17 @@ def named_results(reference: Trace, candidate: Trace) -> list[ResultPair]:
     same_steps = reference.steps == candidate.steps
     for side, trace in enumerate((reference, candidate)):
         for result in trace.results:
-            if (
-                not result.value.skipped
-                and result.value.numel
-                and result.value.state == "initialised"
-            ):
-                is_gradient = result.name.startswith("gradient")
-                root = result.value.shape if is_gradient else result.root
-                groups[result.name, root, same_steps and _step_of(trace, result)][side].append(
-                    result
-                )
+            value = result.value
+            if value.numel and not value.skipped and value.state == "initialised":
+                root = value.shape if result.name.startswith("gradient") else result.root
+                step = _step_of(trace, result) if same_steps else None
+                groups[result.name, root, step][side].append(result)
     scales = [loss_scales(trace) for trace in (reference, candidate)] if groups else []
     pairs = []
     for left, right in groups.values():
         if len(left) != len(right):
             continue
-        matches = list(zip(left, right, strict=True))
-        if len(left) > 1 and _order_may_differ(left, right):
-            cost = distances([r.value for r in left], [r.value for r in right])
-            matches = [(left[r], right[c]) for r, c in best_assignment(cost)]
-        for a, b in matches:
+        for a, b in _matched(left, right):
             steps = _step_of(reference, a), _step_of(candidate, b)
             pair = ResultPair(b.name, "output", steps[1], (a.value, b.value))
             if b.name.startswith("gradient"):
@@ -91,14 +84,20 @@ def named_results(reference: Trace, candidate: Trace) -> list[ResultPair]:
     return _without_repeats([pair for _, pair in sorted(pairs, key=lambda entry: entry[0])])
 
 
-def _order_may_differ(left: list[Result], right: list[Result]) -> bool:
-    is_unnamed = left[0].name == "gradient of a leaf tensor"
-    threaded = len({result.thread for result in left + right}) > 1
-    return (is_unnamed or threaded) and len(left) <= 1000
+def _matched(left: list[Result], right: list[Result]) -> list[tuple[Result, Result]]:
+    """In order, unless the values show that the sides made them in another."""
+    if 1 < len(left) <= _MOST_REORDERED:
+        cost = distances([r.value for r in left], [r.value for r in right])
+        best = best_assignment(cost)
+        is_unnamed = left[0].name == "gradient of a leaf tensor"
+        if is_unnamed or cost.diagonal().max() > 0.5 > 4 * max(cost[match] for match in best):
+            return [(left[r], right[c]) for r, c in best]
+    return list(zip(left, right, strict=True))
 
 
 def _without_repeats(pairs: list[ResultPair]) -> list[ResultPair]:
     """A model's output is often the run's result as well."""
-    return list({tuple(v.serial for v in pair.values): pair for pair in reversed(pairs)}.values())[
-        ::-1
-    ]
+    distinct: dict[tuple[int, int], ResultPair] = {}
+    for pair in pairs:
+        distinct.setdefault((pair.values[0].serial, pair.values[1].serial), pair)
+    return list(distinct.values())

@@ -27,12 +27,14 @@ class Steering:
         self.derailed: Finding | None = None
         self._branch: Pair | None = None
         self._order_is_random = False
+        self._last_shared_step = self._branched_step = math.inf
         skipped = dict(zip(SIDES, map(skipped_steps, (reference, candidate)), strict=True))
         self.lone_skip: tuple[Side, Op] | None = None
         if steps := skipped["reference"].keys() ^ skipped["candidate"].keys():
             side = next(side for side in SIDES if min(steps) in skipped[side])
             self.lone_skip = side, skipped[side][min(steps)]
             self.derailed = _skip_finding(*self.lone_skip)
+            self.part_after(min(steps))
 
     def note_read(self, pair: Pair) -> None:
         a, b = pair.reference.returned, pair.candidate.returned
@@ -46,13 +48,14 @@ class Steering:
     def note_random(self, op: Op) -> None:
         self._order_is_random |= any(frame.file == _SAMPLER for frame in op.stack)
 
+    def part_after(self, step: int) -> None:
+        """From that step's optimizer on, the sides update different weights."""
+        self._last_shared_step = min(self._last_shared_step, step)
+
     def has_parted(self, op: Op) -> bool:
         """Whether the sides are known to be doing different things by the time of this op."""
-        if self._order_is_random or self.derailed is None:
-            return self._order_is_random
-        if self.lone_skip and self.derailed.index == self.lone_skip[1].index:
-            return (op.step, op.phase == "optimizer") > (self.derailed.step, False)
-        return op.step >= self.derailed.step
+        is_late = (op.step, op.phase == "optimizer") > (self._last_shared_step, False)
+        return is_late or self._order_is_random or op.step >= self._branched_step
 
     def explains(self, finding: Finding) -> bool:
         """Whether the departure follows a branch that the sides took differently."""
@@ -61,7 +64,8 @@ class Steering:
         read = self._branch.ops[SIDES.index(finding.side)]
         if read.step != finding.step or read.index > finding.index:
             return False
-        self.derailed = _branch_finding(self._branch)
+        self.derailed = self.derailed or _branch_finding(self._branch)
+        self._branched_step = read.step
         return True
 
 

@@ -81,10 +81,13 @@ def judge_one(
             if (role := traits.role(op)) in ("view", "read"):
                 continue
             ledger.advance(None, op.index)
-            if role == "allocation" or reads_raw_garbage(op):
+            if role == "allocation":
+                ledger.allocation(op)
+            elif reads_raw_garbage(op):
                 ledger.skipped(UNINITIALISED)
             elif (checked := check(op)).judgement is None:
-                ledger.skipped(checked.obstacle.partition(":")[0])
+                reason, has_raised, _ = checked.obstacle.partition(":")
+                ledger.skipped(f"{reason} in {op.name}" if has_raised else reason)
             else:
                 ledger.compared(op)
                 if checked.is_wrong:

@@ -11,13 +11,13 @@ from opdiff._ops.tables import names
 
 _ALONG_A_DIMENSION = names("topk sort max min kthvalue median nanmedian mode cummax cummin")
 _INDICES_ALONE = names("argmax argmin argsort")
-_POOLED_DIMENSIONS = {
+POOLS = {  # and how many dimensions each pools
     "aten.max_pool2d_with_indices": 2,
     "aten.max_pool3d_with_indices": 3,
     "aten.adaptive_max_pool2d": 2,
     "aten.adaptive_max_pool3d": 3,
 }
-CHOICES = _ALONG_A_DIMENSION | _INDICES_ALONE | frozenset(_POOLED_DIMENSIONS)
+CHOICES = _ALONG_A_DIMENSION | _INDICES_ALONE | frozenset(POOLS)
 
 
 def picked(
@@ -28,7 +28,7 @@ def picked(
     if name not in CHOICES or at not in outputs or not arguments["self"].numel():
         return outputs
     source, indices, dim = arguments["self"].double(), outputs[at], arguments.get("dim", -1)
-    if pooled := _POOLED_DIMENSIONS.get(name):
+    if pooled := POOLS.get(name):
         source, indices, dim = source.flatten(-pooled), indices.flatten(-pooled), -1
     elif dim is None or not source.dim():
         source, indices, dim = source.flatten(), indices.flatten(), 0

@@ -96,9 +96,11 @@ ARITHMETIC = (
     multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
     _cdist_forward _cdist_backward _pdist_forward _pdist_backward _euclidean_dist
     _fft_c2c _fft_c2r _fft_r2c
-    _linalg_det _linalg_slogdet _linalg_eigh _linalg_svd _linalg_solve_ex linalg_inv_ex
+    _linalg_det _linalg_slogdet _linalg_eigh _linalg_svd linalg_eig linalg_qr
+    _linalg_solve_ex linalg_inv_ex
     linalg_cholesky_ex cholesky cholesky_inverse cholesky_solve linalg_solve_triangular
     triangular_solve linalg_matrix_exp linalg_householder_product ormqr
+    linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve geqrf _ctc_loss
     _fused_sgd _fused_adam _fused_adamw _fused_adagrad
     """)
     | names(

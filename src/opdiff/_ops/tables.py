@@ -66,13 +66,10 @@ _ATTENTION = """
     _flash_attention_forward _efficient_attention_forward
 """
 
-# Returned values, by position, that are workspace or have many right answers. Never compared.
+# Returned values, by position, that are workspace or differ by device. Never compared.
 SCRATCH: dict[str, tuple[int, ...]] = {
     **_each(_ATTENTION + "npu.npu_fusion_attention npu.npu_fusion_attention_v3", *range(1, 9)),
     **_each("log_sigmoid_forward _ctc_loss _cudnn_ctc_loss nll_loss_forward nll_loss2d_forward", 1),
-    **_each("_linalg_eigh", 1),
-    **_each("_linalg_svd", 0, 2),
-    **_each("linalg_eig", 0, 1),
     **_each("_embedding_bag _embedding_bag_forward_only linalg_lstsq", 1, 2, 3),
     **_each("_linalg_det _linalg_solve_ex", 1, 2),
     **_each("_linalg_slogdet", 2, 3),

@@ -46,7 +46,16 @@ def role(op: Op) -> Role:
         return "read"
     if all(value.writer != op.index for value in op.output_values):
         return "view"
-    return "move" if name in tables.MOVES else "compute"
+    return "move" if name in tables.MOVES and not _truncates(op) else "compute"
+
+
+def _truncates(op: Op) -> bool:
+    """A cast to a smaller set of whole numbers changes values by more than rounding."""
+    target = op.output_values[0].dtype
+    source = next((value.dtype for value in read_inputs(op).values()), target)
+    if source in (target, torch.bool) or is_inexact(target):
+        return False
+    return is_inexact(source) or target == torch.bool or target.itemsize < min(source.itemsize, 4)
 
 
 def unread_arguments(name: str) -> Collection[str]:

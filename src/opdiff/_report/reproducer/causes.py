@@ -6,10 +6,10 @@ import torch
 
 from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES
-from opdiff._judge.budget import judge_op
 from opdiff._judge.constants import same_data
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.pairs import Pair, ValuePair
+from opdiff._judge.rating import judge_op
 from opdiff._judge.replay import is_formula
 from opdiff._judge.results import named_results
 from opdiff._ops import traits
@@ -75,6 +75,8 @@ def _is_callable(op: Op) -> bool:
 def _kernel(culprit: Culprit, shrinker: Shrinker) -> Script:
     if not _is_callable(culprit.op):
         raise _nothing(culprit, "this torch has no such op")
+    if judge_op(culprit.op).broken_identity:
+        raise _nothing(culprit, "a factorisation has no single right result to store")
     op, not_live = smallest_failure(culprit.op, culprit.trace.environment, shrinker)
     judgement = judge_op(op)
     expected, criterion = criteria.for_kernel(judgement)

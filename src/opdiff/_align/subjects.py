@@ -1,0 +1,18 @@
+"""Which parameter an optimizer's op works on. Its call site is the same for all of them."""
+
+from opdiff._trace import Trace
+
+
+def subjects(trace: Trace) -> dict[int, str]:
+    """By op index. Optimizer state takes its name from the parameter that it was made from."""
+    gradients = ((r.name.partition("gradient of ")[2], r.value) for r in trace.results)
+    named = {value.storage: name for name, value in gradients if name}
+    found = {}
+    for op in trace:
+        if op.phase != "optimizer":
+            continue
+        names = {value.label or named.get(value.storage, "") for value in op.input_values} - {""}
+        if len(names) == 1:
+            found[op.index] = name = names.pop()
+            named |= {value.storage: name for value in op.output_values if value.shape}
+    return found

@@ -1,0 +1,55 @@
+"""Parameters that both sides have, and that get a gradient on one side only."""
+
+from collections import Counter
+
+from opdiff._findings import SIDES, Finding, Side
+from opdiff._judge.wording import other
+from opdiff._trace import Op, Trace, Value
+
+_PREFIX = "gradient of "
+
+# Two layers that no module holds together both have a `weight`, so these are counted.
+_Parameter = tuple[str, tuple[int, ...]]
+
+
+def _gradients(trace: Trace) -> dict[int, dict[_Parameter, dict[int, Value]]]:
+    """By step, parameter and storage. Accumulating into a gradient does not make another."""
+    found: dict[int, dict[_Parameter, dict[int, Value]]] = {}
+    for result in trace.results:
+        if result.name.startswith(_PREFIX) and (value := result.value).writer is not None:
+            parameter = result.name.removeprefix(_PREFIX), value.shape
+            in_step = found.setdefault(trace[value.writer].step, {})
+            in_step.setdefault(parameter, {}).setdefault(value.storage, value)
+    return found
+
+
+def _parameters_used(trace: Trace, step: int) -> Counter[_Parameter]:
+    ops = (op for op in trace if op.step == step and op.phase == "forward")
+    used = {(v.label, v.shape, v.storage) for op in ops for v in op.input_values if v.label}
+    return Counter((label, shape) for label, shape, _ in used)
+
+
+def lone_gradient(reference: Trace, candidate: Trace) -> Finding | None:
+    """For the first step that has any, at the op that computes the first of them."""
+    if reference.ended_early or candidate.ended_early or reference.steps != candidate.steps:
+        return None
+    traces: dict[Side, Trace] = dict(zip(SIDES, (reference, candidate), strict=True))
+    gradients = {side: _gradients(trace) for side, trace in traces.items()}
+    for step in sorted(gradients["reference"].keys() & gradients["candidate"].keys()):
+        for side in SIDES:
+            own, theirs = gradients[side][step], gradients[other(side)][step]
+            surplus = [key for key in own if len(own[key]) > len(theirs.get(key, ()))]
+            used = _parameters_used(traces[other(side)], step) if surplus else Counter()
+            if lone := [key for key in surplus if used[key] > len(theirs.get(key, ()))]:
+                *_, gradient = own[lone[0]].values()
+                return _finding(side, traces[side][gradient.writer or 0], [key[0] for key in lone])
+    return None
+
+
+def _finding(side: Side, op: Op, names: list[str]) -> Finding:
+    more = f" and {len(names) - 1} more" * (len(names) > 1)
+    message = (
+        f"`{names[0]}`{more}: a gradient on the {side}, but none on the {other(side)}. "
+        "Look there for detach(), no_grad() or requires_grad=False."
+    )
+    return Finding.at(op, side, "structure", message, details={"parameters": names})

@@ -1,0 +1,162 @@
+"""Judges one op: replays it, and holds each output to the standard that fits the op."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from opdiff._judge.budget import (
+    Outputs,
+    conditioning,
+    is_elementary,
+    is_wide,
+    jumps,
+    least_spread,
+    may_jump,
+    output_unit,
+    pooled,
+)
+from opdiff._judge.metrics import Tolerance, gap, outside
+from opdiff._judge.replay import (
+    CannotReplay,
+    Part,
+    bind,
+    is_formula,
+    obstacle,
+    parts_of,
+    replay,
+    run,
+)
+from opdiff._judge.scoring import Judgement, excess, index_of_largest
+from opdiff._judge.wording import number
+from opdiff._ops import replayable, traits
+from opdiff._ops.choices import picked
+from opdiff._ops.factorisations import IDENTITIES, UNIQUE_OUTPUTS
+from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
+from opdiff._trace import Op, Value
+
+_PLAINLY_RIGHT = 0.5
+# Below these scores, an op may be three times as wrong as torch's own CPU kernel.
+_STOCK_EXCUSES = 16
+_STOCK_EXCUSES_NARROW = 1.5
+_MISROUNDED_SHARE = 0.1
+
+
+def judge_op(op: Op) -> Judgement:
+    """Replay the op from its own inputs. Raises `CannotReplay`."""
+    if reason := obstacle(op):
+        raise CannotReplay(reason)
+    judged: Iterable[Judgement] = (judge_part(part) for part in parts_of(op) if part.outputs)
+    if op.name in IDENTITIES and not is_formula(op):
+        judged = _judge_factors(parts_of(op)[0])
+    return max(judged, key=lambda judgement: judgement.score, default=Judgement(0.0))
+
+
+def _judge_factors(part: Part) -> Iterator[Judgement]:
+    op = part.op
+    if unique := UNIQUE_OUTPUTS.get(op.name):
+        yield judge_part(Part(op, None, unique))
+    factors = [as_float64(value.peek()) for value in op.output_values]
+    size = max(op.input_values[0].shape[-2:])
+    allowed = output_unit(part, 0) * (4 + math.sqrt(size))
+    arguments = bind(part, Value.peek, wide=True)
+    for position, rule, got, want in IDENTITIES[op.name](arguments, *factors):
+        if (error := gap(want, got)) > allowed and want.isfinite().all():
+            text = (
+                f"From its own inputs, {rule}, but that is off by {number(error)} in relative L2."
+            )
+            yield Judgement(error / allowed, part, position, want, broken_identity=text)
+
+
+def judge_part(part: Part) -> Judgement:
+    op = part.op
+    is_exact = traits.is_exact(op) and not is_formula(op)
+    wide = not is_exact or traits.is_the_same_in_float64(op)
+    arguments = bind(part, Value.peek if wide else lambda v: v.peek().contiguous(), wide=wide)
+    want = run(part, arguments, wide=wide)
+    got = {position: op.output_values[position].peek() for position in want}
+    if not want:
+        raise CannotReplay("replay gave no tensor")
+    for position, exact in want.items():
+        if exact.shape != got[position].shape:
+            if position == 0 and is_exact:
+                return Judgement(math.inf, part, position, exact)
+            raise CannotReplay("replay gave another shape")
+    if is_exact:
+        want = {at: exact.to(got[at].dtype) for at, exact in want.items()}
+        got, want = (picked(op.name, arguments, outputs) for outputs in (got, want))
+    live = [at for at in want if want[at].numel() and not _are_equal(got[at], want[at])]
+    tolerance = Tolerance(traits.registration(op).rtol, traits.registration(op).atol)
+    if tolerance.is_given or is_exact:
+        scored = (_without_budget(part, at, got[at], want[at], tolerance) for at in live)
+        return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
+    return _with_budget(part, {at: got[at] for at in live}, {at: _widened(want[at]) for at in live})
+
+
+def _are_equal(got: Tensor, want: Tensor) -> bool:
+    return got.dtype == want.dtype and torch.equal(as_comparable(got), as_comparable(want))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """An op may insist on a narrow result, as `linspace` between integer tensors does."""
+    return as_float64(tensor) if is_inexact(tensor.dtype) else tensor
+
+
+def _without_budget(
+    part: Part, position: int, got: Tensor, want: Tensor, tolerance: Tolerance
+) -> Judgement:
+    if tolerance.is_given:
+        rtol, atol = tolerance.resolved(got.dtype)
+        wrong = outside(want, got, rtol, atol)
+    else:
+        # A device may flush subnormals, or round twice on the way to a narrow dtype.
+        rtol, atol = 0.0, torch.finfo(got.dtype).tiny if is_inexact(got.dtype) else 0
+        wrong = outside(want, got, rtol, atol)
+        if traits.role(part.op) == "move" and wrong.sum() <= _MISROUNDED_SHARE * wrong.numel():
+            rtol = 2 * unit(got.dtype) * (got.dtype != part.inputs[0].dtype)
+            wrong = outside(as_float64(want), as_float64(got), rtol, atol)
+    if not wrong.any():
+        return Judgement(0.0)
+    error = (as_float64(got) - as_float64(want)).abs().nan_to_num(math.inf, math.inf)
+    element = index_of_largest((error + 1e-300).masked_fill(~wrong, 0))
+    allowed = atol + rtol * float(as_float64(want[element]).abs().nan_to_num(0, 0))
+    return Judgement(math.inf, part, position, want, element, allowed if rtol else 0.0)
+
+
+def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
+    """Tries cheaper and stricter budgets first: nearly every op passes the first."""
+    spread: dict[int, Tensor | float] = {at: least_spread(part, at, want[at]) for at in want}
+
+    def rate(outputs: Outputs) -> Judgement:
+        scored = (excess(part, at, outputs[at], want[at], spread[at]) for at in want)
+        return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
+
+    if (judgement := rate(got)).score <= _PLAINLY_RIGHT:
+        return judgement
+    for at, change in conditioning(part, want).items():
+        spread[at] = (
+            change.clamp_min(spread[at]) if is_elementary(part.op) else pooled(change, spread[at])
+        )
+    if (judgement := rate(got)).is_wrong and may_jump(part.op):
+        for at, change in jumps(part, want).items():
+            spread[at] = change.clamp_min(spread[at])
+        judgement = rate(got)
+    if 1 < judgement.score < _excusable_score(part):
+        try:
+            stock = replay(part, wide=False)
+        except CannotReplay:
+            return judgement
+        if all(at in stock and stock[at].shape == want[at].shape for at in want):
+            excuse = 3 * min(rate(stock).score, _STOCK_EXCUSES)
+            if excuse >= judgement.score:
+                return Judgement(judgement.score / excuse)
+    return judgement
+
+
+def _excusable_score(part: Part) -> float:
+    """In 16 bits a high score is several percent, which only a known habit can excuse."""
+    if is_formula(part.op):
+        return 0
+    is_habit = traits.functional_name(part.op.name) in replayable.SUM_IN_THEIR_OWN_DTYPE
+    return _STOCK_EXCUSES if is_habit or is_wide(part) else _STOCK_EXCUSES_NARROW
