@@ -73,7 +73,8 @@ def least_spread(part: Part, position: int, want: Tensor) -> Tensor | float:
         recorded = want.to(part.op.output_values[position].dtype)
         typical = float(want.abs().masked_fill_(is_mask(recorded), 0).nan_to_num_(0, 0).mean())
     if (rounding := score_rounding(part.op)) > output_unit(part, position):
-        return want.abs().nan_to_num_(0, 0).add_(typical).mul_(2 * rounding)
+        size = want.abs().nan_to_num_(0, 0)
+        return size.add_(size.square().mean().sqrt()).mul_(rounding)
     return output_unit(part, position) * typical / 2
 
 
