@@ -117,3 +117,15 @@ def test_match_names_the_line_whose_rounding_drifts_most():
     top = data["contributions"][0]
     assert (top["op"], top["source"]["line"]) == ("aten._to_copy", line_of(Model, "coarse ="))
     assert top["share"] == pytest.approx(1, abs=0.02)
+
+
+def test_line_that_overflows_in_several_layers_is_one_finding_at_the_first():
+    class Branch(nn.Module):
+        def forward(self, x):
+            return x + x * x.square().mean(-1, keepdim=True).rsqrt() * 100
+
+    def build():
+        return nn.Sequential(*(Branch() for _ in range(5))), (300 * torch.randn(4, 16),)
+
+    (finding,) = between(build, "cpu+fp16").findings
+    assert (finding.op, finding.module, finding.count) == ("aten.pow", "0", 5)

@@ -134,3 +134,17 @@ def test_two_spellings_on_one_line_match_in_backward():
         (x / energy.sqrt() if divides else x * energy.rsqrt()).exp().sum().backward()
 
     assert_match(compare_runs(normalised, False, True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_query_attention_matches_repeated_heads_only_in_the_right_order(dtype):
+    def attend(how):
+        q, k, v = (torch.randn(2, heads, 12, 8).to(dtype).requires_grad_() for heads in (6, 2, 2))
+        if how == "interleaved":
+            k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+        elif how == "tiled":
+            k, v = k.repeat(1, 3, 1, 1), v.repeat(1, 3, 1, 1)
+        F.scaled_dot_product_attention(q, k, v, enable_gqa=True).square().sum().backward()
+
+    assert_match(compare_runs(attend, "interleaved", "grouped"))
+    assert blamed(compare_runs(attend, "grouped", "tiled")) == ("aten.repeat", "structure")

@@ -1,6 +1,7 @@
 """`run` starts real processes, which cost seconds each, so one test checks several things."""
 
 import json
+import linecache
 import runpy
 from pathlib import Path
 
@@ -17,16 +18,27 @@ CASES = ROOT / "tests" / "cases"
 
 def test_closure_runs_in_fresh_processes_and_a_match_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    width = 12
+    width = 8
 
     def build():
-        return nn.Linear(width, 3), (torch.randn(5, width),)
+        return Sided(), (torch.randn(5, width),)  # a class from a module that is not on the path
 
     report = opdiff.run(build, reference="cpu+fp64", candidate="cpu", backward=True)
 
     assert_match(report)
     assert report.to_dict()["drift"][0]["gradients"] < 1e-6
     assert report.traces == {} and not list(tmp_path.glob("opdiff-*"))
+
+
+def test_function_from_a_notebook_cell_keeps_its_source_lines(monkeypatch):
+    cell = "def build():\n    return (lambda x: x.exp()), (torch.full([4], 20.0),)\n"
+    entry = len(cell), None, cell.splitlines(keepends=True), "<cell 1>"
+    monkeypatch.setitem(linecache.cache, "<cell 1>", entry)
+    exec(compile(cell, "<cell 1>", "exec"), notebook := {"torch": torch, "__name__": "__main__"})
+
+    culprit = opdiff.run(notebook["build"], "cpu", "cpu+fp16", keep="kept").culprit
+    assert str(culprit.source) == "<cell 1>:2"
+    assert (culprit.op, culprit.source.code) == ("aten.exp", cell.splitlines()[1].strip())
 
 
 def test_divergence_keeps_its_traces_and_is_confirmed():

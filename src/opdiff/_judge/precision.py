@@ -227,6 +227,12 @@ class PrecisionJudge:
                 self._diffuse.append((own, f"{side.side}'s {result.name}"))
                 return
         self._ledger.add(found)
+        if found.details["how"] == "overflow":  # the same line may overflow in other layers
+            same_line = (other for other in parts if _site(other.op)[:3] == _site(part.op)[:3])
+            for twin in (other for other in same_line if other is not part):
+                repeat = symptoms.rounding(side.side, twin, result, own, [], 1, skips)
+                if repeat.details["how"] == "overflow":
+                    self._ledger.add(repeat)
         self._blamed.update((side.side, index) for index in group)
 
     def _blame_input(self, side: _Side, result: ResultPair, exact: Tensor) -> bool:
@@ -290,4 +296,4 @@ class PrecisionJudge:
 
 
 def _site(op: Op) -> tuple[object, ...]:
-    return op.name, op.source, op.module, op.phase
+    return op.name, op.source, op.phase, op.module

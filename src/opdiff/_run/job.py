@@ -1,6 +1,5 @@
-"""One side of a run. As a program, it reads its job from the process that started it."""
+"""One side of a run: a program, a target, and the trace to write."""
 
-import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from opdiff._run.correction import Corrector, Plan
 from opdiff._run.loading import Function, describe_error, load
 from opdiff._run.models import build_for, record_pass
 from opdiff._run.scripts import Script, record_script
+from opdiff._run.sending import unpack
 
 Program = Callable[[], Any] | Function | Script
 
@@ -66,18 +66,11 @@ class Job:
 
 
 def serve(complaint: Path) -> int:
-    """Unpickles only what the parent process sends, never a file."""
+    """Returns the exit status. An error for the user goes into the file `complaint`."""
     if not (message := sys.stdin.buffer.read()):
         return 0
-    sys.path[:], payload = pickle.loads(message)
     try:
-        try:
-            job: Job = pickle.loads(payload)
-        except Exception as error:
-            raise OpdiffError(
-                f"A fresh process cannot load the function: {describe_error(error)}"
-            ) from None
-        job.record()
+        unpack(message).record()
     except ModelError as error:  # what was recorded may still hold the cause
         print(error, file=sys.stderr)
     except OpdiffError as error:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -12,8 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import cloudpickle
 
 from opdiff._devices.targets import Target, parse_target
 from opdiff._errors import OpdiffError
@@ -28,6 +25,7 @@ from opdiff._run.job import Job, Program
 from opdiff._run.loading import as_function
 from opdiff._run.models import check_cotangent
 from opdiff._run.scripts import Script
+from opdiff._run.sending import pack
 from opdiff._trace.writer import check_destination
 
 _STANDARD_ERROR = 2
@@ -155,10 +153,7 @@ def _confirm(
 
 def _record(jobs: list[Job]) -> None:
     """The processes start together, to import torch in parallel, but take turns on the device."""
-    try:
-        messages = [pickle.dumps((sys.path, cloudpickle.dumps(job))) for job in jobs]
-    except Exception as error:  # whatever the closure holds decides what pickling raises
-        raise OpdiffError(f"The function cannot be sent to a fresh process: {error}") from None
+    messages = [pack(job, job.program) for job in jobs]
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(_worker()) for _ in jobs]
         for job, message, (process, complaint) in zip(jobs, messages, workers, strict=True):
