@@ -113,3 +113,14 @@ def test_weight_decay_on_one_side_is_an_extra_op():
         trace_of(train, 2, optimizer=torch.optim.SGD, weight_decay=decay) for decay in (0, 0.1)
     ]
     assert blamed(opdiff.compare(*traces)) == ("aten.add", "structure")
+
+
+def test_count_that_differs_does_not_excuse_a_later_argument():
+    def program(side):
+        dtype, slope = side
+        x = torch.tensor([1.0, 2.0, 0.001], dtype=dtype)
+        (x + 0.002 > x).sum().item()
+        return nn.functional.leaky_relu(-x, slope)
+
+    traces = [trace_of(program, side) for side in ((torch.float32, 0.1), (torch.bfloat16, 0.2))]
+    assert blamed(opdiff.compare(*traces)) == ("aten.leaky_relu", "argument")

@@ -23,10 +23,10 @@ def repro(
     atol: options.Atol = None,
     imports: options.Imports = None,
 ) -> None:
-    """Write a script that shows the culprit's failure with only torch and numpy.
+    """Write a script that shows the culprit's failure.
 
-    The script keeps dtypes and strides, on inputs shrunk while the failure remains. It exits with
-    1 while the failure is there, and with 0 once it is fixed.
+    It needs only torch and numpy, and keeps dtypes and strides, on inputs shrunk while the failure
+    remains. It exits with 1 while the failure is there, and with 0 once it is fixed.
 
     \b
       opdiff repro cuda.h5 npu.h5 -o repro.py

@@ -108,7 +108,7 @@ class Departures:
             self.accept(pair)
             return is_moot or not pair.is_cast
         inputs = inputs_of(*pair.sides)
-        arguments = argument_differences(*pair.ops, 16 * self.steering.scalar_drift)
+        arguments = argument_differences(*pair.ops, 16 * self.steering.scalar_drift(op))
         context = inputs + self._forward_inputs(pair)
         if pair.has_other_shapes and self.lineage.inherits(context):
             self.accept(pair)

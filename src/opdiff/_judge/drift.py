@@ -27,7 +27,9 @@ def drift_per_step(
         if result not in zeros:
             steps[result.step].append(result)
     drifts = []
-    for step, found in sorted(steps.items()):
+    # A last `loss.item()` or a log line makes a step of its own, which holds no result.
+    named = {step: found for step, found in steps.items() if any(r.kind != "end" for r in found)}
+    for step, found in sorted((named or steps).items()):
         outputs, gradients = _outputs(found), [r for r in found if r.kind == "gradient"]
         worst = max((result.gap for result in outputs), default=None)
         drifts.append(Drift(step, worst, _joint_gap(gradients) if gradients else None))

@@ -23,7 +23,7 @@ class Steering:
     """`derailed` is the finding to fall back on, if nothing else explains why the runs part."""
 
     def __init__(self, reference: Trace, candidate: Trace) -> None:
-        self.scalar_drift = 0.0  # how far apart the numbers that Python has read are
+        self._scalar_drift: dict[int, float] = {}  # by step
         self.derailed: Finding | None = None
         self._branch: Pair | None = None
         self._order_is_random = False
@@ -40,10 +40,15 @@ class Steering:
         a, b = pair.reference.returned, pair.candidate.returned
         if a == b or not all(isinstance(number, int | float) for number in (a, b)):
             return
-        if math.isfinite(a) and math.isfinite(b):
-            self.scalar_drift = max(self.scalar_drift, abs(a - b) / max(abs(a), abs(b)))
         if all(not math.isfinite(number) or float(number).is_integer() for number in (a, b)):
             self._branch = pair
+        elif math.isfinite(a) and math.isfinite(b):
+            step, apart = pair.candidate.step, abs(a - b) / max(abs(a), abs(b))
+            self._scalar_drift[step] = max(self._scalar_drift.get(step, 0.0), apart)
+
+    def scalar_drift(self, op: Op) -> float:
+        """How far apart the numbers are that Python has lately read, and may pass to this op."""
+        return max(self._scalar_drift.get(step, 0.0) for step in (op.step - 1, op.step))
 
     def note_random(self, op: Op) -> None:
         self._order_is_random |= any(frame.file == _SAMPLER for frame in op.stack)
