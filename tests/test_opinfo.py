@@ -48,7 +48,7 @@ def test_samples_raise_no_alarm(dtype):
             torch.float16,
             lambda dtype: F.soft_margin_loss(*torch.tensor([[12.0], [-1.0]], dtype=dtype)),
         ),
-        ("aten.logspace", torch.bfloat16, lambda dtype: torch.logspace(4.3, 4.3, 1, dtype=dtype)),
+        ("aten.logspace", torch.bfloat16, lambda dtype: torch.logspace(4.3, 4.3, 2, dtype=dtype)),
     ],
 )
 def test_alarm_on_torchs_own_kernel_is_a_true_inaccuracy(op, dtype, compute):
