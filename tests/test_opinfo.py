@@ -57,3 +57,22 @@ def test_alarm_on_torchs_own_kernel_is_a_true_inaccuracy(op, dtype, compute):
     if compute(dtype).double().allclose(exact, rtol=3 * torch.finfo(dtype).eps):
         pytest.skip("this torch has fixed the kernel")
     assert blamed(opdiff.check(trace_of(compute, dtype))) == (op, "kernel")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_grid_sample_gradient_is_far_worse_in_16_bits_than_rounding_once(dtype):
+    volume, grid = (
+        torch.randn(1, 2, 24, 24, 24).to(dtype),
+        (torch.rand(1, 8, 8, 8, 3) * 2).to(dtype),
+    )
+
+    def gradient(wide):
+        points = grid.to(wide, copy=True).requires_grad_()
+        F.grid_sample(
+            volume.to(wide), points, padding_mode="reflection", align_corners=False
+        ).sum().backward()
+        return points.grad.to(dtype).double()
+
+    exact = gradient(torch.float64)
+    assert (gradient(dtype) - exact).norm() > 20 * (gradient(torch.float32) - exact).norm()
+    assert (gradient(dtype) - exact).norm() > 0.02 * exact.norm()

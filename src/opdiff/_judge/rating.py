@@ -158,5 +158,5 @@ def _excusable_score(part: Part) -> float:
     """In 16 bits a high score is several percent, which only a known habit can excuse."""
     if is_formula(part.op):
         return 0
-    is_habit = traits.functional_name(part.op.name) in replayable.SUM_IN_THEIR_OWN_DTYPE
+    is_habit = traits.functional_name(part.op.name) in replayable.NARROW_THROUGHOUT
     return _STOCK_EXCUSES if is_habit or is_wide(part) else _STOCK_EXCUSES_NARROW

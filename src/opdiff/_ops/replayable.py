@@ -40,8 +40,8 @@ ROUNDED_SCALARS = (
     "fill_value", "element", "test_element",
 )  # fmt: skip
 
-# torch's CPU kernels for these add up 16-bit terms in 16 bits.
-SUM_IN_THEIR_OWN_DTYPE = names("""
+# torch's CPU kernels for these keep 16-bit sums or coordinates in 16 bits.
+NARROW_THROUGHOUT = names("""
     native_layer_norm_backward native_group_norm_backward convolution_backward
     embedding_dense_backward index_add index_put scatter_add scatter_reduce index_reduce put
     nll_loss_forward nll_loss2d_forward col2im unfold_backward
