@@ -5,8 +5,7 @@ from opdiff._trace import Trace
 
 def subjects(trace: Trace) -> dict[int, str]:
     """By op index. Optimizer state takes its name from the parameter that it was made from."""
-    gradients = ((r.name.partition("gradient of ")[2], r.value) for r in trace.results)
-    named = {value.storage: name for name, value in gradients if name}
+    named = {r.value.storage: r.parameter for r in trace.results if r.parameter}
     found = {}
     for op in trace:
         if op.phase != "optimizer":

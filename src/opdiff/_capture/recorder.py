@@ -19,6 +19,7 @@ from opdiff._devices.environment import describe_environment
 from opdiff._errors import OpdiffError
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
+from opdiff._trace.model import GRADIENT_OF, UNNAMED_LEAF
 from opdiff._trace.writer import Place, TraceWriter
 
 
@@ -188,7 +189,7 @@ class Recorder:
             call.rng or 0,
         )
         if call.where.leaf is not None and outputs:
-            name = f"gradient of {self._values.label_of(call.where.leaf) or 'a leaf tensor'}"
+            name = GRADIENT_OF + (self._values.label_of(call.where.leaf) or UNNAMED_LEAF)
             writer.result(name, place.root, outputs[0], place.thread)
         if call.where.ends_step:
             self.end_step()

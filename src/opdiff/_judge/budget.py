@@ -18,7 +18,7 @@ from opdiff._judge.replay import (
     replay,
 )
 from opdiff._ops import replayable, traits
-from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
+from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
 from opdiff._trace import Op, Value
 
 Outputs = dict[int, Tensor]
@@ -29,11 +29,11 @@ _NOISE_PERIOD = 65521
 
 def working_unit(dtype: torch.dtype) -> float:
     """The relative error that one good kernel may make in this dtype."""
-    return unit(dtype) * (_WIDE_SLACK if unit(dtype) < 1e-6 else 1)
+    return unit(dtype) * (_WIDE_SLACK if is_precise(dtype) else 1)
 
 
 def is_wide(part: Part) -> bool:
-    return unit(coarsest_dtype(part)) < 1e-6
+    return is_precise(coarsest_dtype(part))
 
 
 def is_elementary(op: Op) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from opdiff._judge.metrics import gap, is_mask, same_bytes
 from opdiff._ops import traits
-from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
+from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import leaves, positions
 
@@ -100,7 +100,7 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     allowed = a.abs().nan_to_num_(0, 0).mul_(_roundings(left.dtype, right.dtype) * unit(narrow))
     if left.dtype != right.dtype:
         allowed += info.tiny * info.eps
-        if unit(narrow) < 1e-6:  # a table computed in each dtype before the recording began
+        if is_precise(narrow):  # a table computed in each dtype before the recording began
             allowed += 16 * float(allowed.masked_fill(is_mask(left), 0).mean())
     if bool((error <= allowed).all()):
         return True
@@ -112,5 +112,5 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
 def _roundings(left: torch.dtype, right: torch.dtype) -> int:
     """Two machines may compute float32 data a last bit apart. Sixteen-bit data must be equal."""
     if left == right:
-        return 4 if unit(left) < 1e-6 else 0
+        return 4 if is_precise(left) else 0
     return 2

@@ -9,7 +9,7 @@ from opdiff._findings import SIDES, Side
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.departures import Departures
 from opdiff._judge.lineage import on_sides
-from opdiff._judge.metrics import gap, norm, value_gap
+from opdiff._judge.metrics import finite_norm, gap, value_gap
 from opdiff._judge.pairs import Pair, ValuePair
 from opdiff._judge.regions import collect, examine
 from opdiff._judge.results import ResultPair
@@ -17,10 +17,6 @@ from opdiff._judge.wording import other
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64, unit
 from opdiff._trace import Op, Value, Version
-
-
-def _size(value: Value) -> float:
-    return norm(as_float64(value.peek()).nan_to_num(0, 0, 0))
 
 
 def _gap_in_any_order(left: Value, right: Value) -> float:
@@ -37,7 +33,7 @@ class Ends:
         self._stretch = 0
         self._unpaired: list[tuple[int, Side, int]] = []
         self._paired: list[ValuePair] = []
-        self._size = functools.cache(_size)
+        self._size = functools.cache(finite_norm)
 
     def add_unpaired(self, side: Side, op: Op) -> None:
         self._unpaired.append((self._stretch, side, op.index))

@@ -119,7 +119,7 @@ def region(
     links = pair.inputs if pair else exits
     if data := _differing_weights(found):
         return outside_data(*data, metrics)
-    if not any(computing.values()) and (finding := _without_ops(anchors, links, pair, arguments)):
+    if not any(computing.values()) and (finding := _without_ops(anchors, links, pair)):
         return finding
     ops = computing if any(computing.values()) else ops
     side = "candidate" if ops["candidate"] else "reference"
@@ -173,12 +173,7 @@ def _differing_weights(found: Region) -> tuple[Op, ValuePair] | None:
     return None
 
 
-def _without_ops(
-    anchors: Anchors,
-    links: Sequence[ValuePair],
-    pair: Pair | None,
-    arguments: list[ArgumentDifference],
-) -> Finding | None:
+def _without_ops(anchors: Anchors, links: Sequence[ValuePair], pair: Pair | None) -> Finding | None:
     """No computing op differs, so a view or the data itself does."""
     for values in links:
         if anchors.is_plain(*values):

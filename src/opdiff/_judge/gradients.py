@@ -6,8 +6,6 @@ from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge.wording import other
 from opdiff._trace import Op, Trace, Value
 
-_PREFIX = "gradient of "
-
 # Two layers that no module holds together both have a `weight`, so these are counted.
 _Parameter = tuple[str, tuple[int, ...]]
 
@@ -16,8 +14,8 @@ def _gradients(trace: Trace) -> dict[int, dict[_Parameter, dict[int, Value]]]:
     """By step, parameter and storage. Accumulating into a gradient does not make another."""
     found: dict[int, dict[_Parameter, dict[int, Value]]] = {}
     for result in trace.results:
-        if result.name.startswith(_PREFIX) and (value := result.value).writer is not None:
-            parameter = result.name.removeprefix(_PREFIX), value.shape
+        if result.parameter and (value := result.value).writer is not None:
+            parameter = result.parameter, value.shape
             in_step = found.setdefault(trace[value.writer].step, {})
             in_step.setdefault(parameter, {}).setdefault(value.storage, value)
     return found

@@ -90,6 +90,10 @@ def norm(tensor: Tensor) -> float:
     return math.inf if math.isnan(length) else length
 
 
+def finite_norm(value: Value) -> float:
+    return norm(as_float64(value.peek()).nan_to_num(0, 0, 0))
+
+
 def _ratio(apart: float, size: float) -> float:
     return apart if apart in (0, math.inf) else apart / max(size, 1e-300)
 

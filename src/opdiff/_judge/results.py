@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opdiff._align.likeness import best_assignment, distances
-from opdiff._judge.metrics import gap, norm, value_gap
+from opdiff._judge.metrics import finite_norm, gap, value_gap
 from opdiff._judge.pairs import ValuePair
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64
 from opdiff._trace import Result, Trace
+from opdiff._trace.model import UNNAMED_LEAF
 
 _MOST_REORDERED = 1000
 
@@ -39,7 +40,7 @@ class ResultPair:
     @functools.cached_property
     def size(self) -> float:
         """The L2 norm of the reference's finite elements."""
-        return norm(as_float64(self.values[0].peek()).nan_to_num(0, 0, 0)) / self.loss_scales[0]
+        return finite_norm(self.values[0]) / self.loss_scales[0]
 
 
 def _step_of(trace: Trace, result: Result) -> int:
@@ -66,7 +67,7 @@ def named_results(reference: Trace, candidate: Trace) -> list[ResultPair]:
         for result in trace.results:
             value = result.value
             if value.numel and not value.skipped and value.state == "initialised":
-                root = value.shape if result.name.startswith("gradient") else result.root
+                root = value.shape if result.parameter else result.root
                 step = _step_of(trace, result) if same_steps else None
                 groups[result.name, root, step][side].append(result)
     scales = [loss_scales(trace) for trace in (reference, candidate)] if groups else []
@@ -77,7 +78,7 @@ def named_results(reference: Trace, candidate: Trace) -> list[ResultPair]:
         for a, b in _matched(left, right):
             steps = _step_of(reference, a), _step_of(candidate, b)
             pair = ResultPair(b.name, "output", steps[1], (a.value, b.value))
-            if b.name.startswith("gradient"):
+            if b.parameter:
                 factors = scales[0].get(steps[0]) or 1.0, scales[1].get(steps[1]) or 1.0
                 pair = ResultPair(b.name, "gradient", steps[1], pair.values, factors)
             pairs.append((b.after, pair))
@@ -89,7 +90,7 @@ def _matched(left: list[Result], right: list[Result]) -> list[tuple[Result, Resu
     if 1 < len(left) <= _MOST_REORDERED:
         cost = distances([r.value for r in left], [r.value for r in right])
         best = best_assignment(cost)
-        is_unnamed = left[0].name == "gradient of a leaf tensor"
+        is_unnamed = left[0].parameter == UNNAMED_LEAF
         if is_unnamed or cost.diagonal().max() > 0.5 > 4 * max(cost[match] for match in best):
             return [(left[r], right[c]) for r, c in best]
     return list(zip(left, right, strict=True))

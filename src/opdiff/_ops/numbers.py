@@ -47,5 +47,10 @@ def unit(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2 if is_inexact(dtype) else 0.0
 
 
+def is_precise(dtype: torch.dtype) -> bool:
+    """float32 or finer, as opposed to the 16-bit and 8-bit floats."""
+    return unit(dtype) < 1e-6
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

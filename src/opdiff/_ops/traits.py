@@ -169,14 +169,20 @@ def terms_summed(op: Op, output: Value) -> int:
     return terms
 
 
+def find_kernel(name: str, overload: str) -> Any:
+    """This torch's op of that name, or None. The caller decides whether it is safe to run."""
+    namespace, _, short_name = name.partition(".")
+    kernel = getattr(getattr(getattr(torch.ops, namespace), short_name, None), overload, None)
+    return kernel if isinstance(kernel, torch._ops.OpOverload) else None
+
+
 @functools.lru_cache(4096)
 def allowed_kernel(name: str, overload: str) -> Any:
     """This torch's op of that name, if it has one and replay may run it."""
-    namespace, _, short_name = name.partition(".")
-    if namespace not in ("aten", "prims") or not (short_name + overload).isidentifier():
+    is_named_well = (name.partition(".")[2] + overload).isidentifier()
+    if not (name.startswith(("aten.", "prims.")) and is_named_well):
         return None
-    kernel = getattr(getattr(getattr(torch.ops, namespace), short_name, None), overload, None)
-    if not isinstance(kernel, torch._ops.OpOverload):
+    if (kernel := find_kernel(name, overload)) is None:
         return None
     functional = functional_name(name)
     listed = functional in replayable.EXACT or functional in replayable.ARITHMETIC
@@ -187,8 +193,5 @@ def allowed_kernel(name: str, overload: str) -> Any:
 def kernel_with_reference(op: Op) -> Any:
     """The op itself, where replay may run it or a formula vouches for its being pure."""
     if op.name in FORMULAS or registration(op).reference is not None:
-        namespace, _, short_name = op.name.partition(".")
-        packet = getattr(getattr(torch.ops, namespace), short_name, None)
-        kernel = getattr(packet, op.overload, None)
-        return kernel if isinstance(kernel, torch._ops.OpOverload) else None
+        return find_kernel(op.name, op.overload)
     return allowed_kernel(op.name, op.overload)

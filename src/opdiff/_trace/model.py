@@ -10,6 +10,8 @@ import torch
 from opdiff._trace.arguments import positions
 
 Version = tuple[int, int]
+# A gradient among the results is named by these: the prefix, then its tensor's label.
+GRADIENT_OF, UNNAMED_LEAF = "gradient of ", "a leaf tensor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,3 +207,8 @@ class Result:
     value: Value
     after: int
     thread: int
+
+    @property
+    def parameter(self) -> str | None:
+        """What this is the gradient of, if it is one."""
+        return self.name.removeprefix(GRADIENT_OF) if self.name.startswith(GRADIENT_OF) else None

@@ -63,11 +63,9 @@ def quoted(text: str) -> str:
 
 def callable_kernel(op: Op) -> Any:
     """The op in this torch, if it is known to be pure or the user has registered it."""
-    kernel = traits.kernel_with_reference(op)
-    if kernel is None and op.name in REGISTERED:
-        namespace, _, name = op.name.partition(".")
-        kernel = getattr(getattr(getattr(torch.ops, namespace), name, None), op.overload, None)
-    return kernel if isinstance(kernel, torch._ops.OpOverload) else None
+    if op.name in REGISTERED:
+        return traits.find_kernel(op.name, op.overload)
+    return traits.kernel_with_reference(op)
 
 
 class Script:
