@@ -1,5 +1,6 @@
 """Follows the bytes of one storage: what was stored of it, and what is still uninitialised."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,13 @@ class Memory:
         # Kept once a large storage is used in small parts, which then need not hash all of it.
         self._pages: list[int] | None = None
         self._patched_bytes = 0
+
+    def duplicate(self) -> "Memory":
+        """For a copy of the storage, whose writes must not show in this one."""
+        other = copy.copy(self)
+        other.values, other._pages = dict(self.values), copy.copy(self._pages)
+        other._unwritten = copy.copy(self._unwritten)
+        return other
 
     @property
     def is_untouched(self) -> bool:

@@ -51,15 +51,16 @@ class Correction(Protocol):
 class Recorder:
     """Shared by all recorded threads. Once `is_open` is false, it does nothing."""
 
-    def __init__(self, writer: TraceWriter, correction: Correction | None = None) -> None:
+    def __init__(self, writer: TraceWriter, correction: Correction | None, level: str) -> None:
         self.is_open = True
         self.correction = correction
         self.failure: str | None = None
         self.refusal: OpdiffError | None = None
+        self.level = level
         self.modules = Modules()
         self._writer = writer
         self._lock = threading.RLock()
-        self._values = Values(writer)
+        self._values = Values(writer, level)
         self._places = Places(writer, self.modules)
         self._last_place: dict[int, Place] = {}
         self._json: dict[str, int] = {}

@@ -19,8 +19,11 @@ class Recording:
     _active: "Recording | None" = None
     _activation = threading.Lock()
 
-    def __init__(self, path: Path, overwrite: bool, correction: Correction | None = None) -> None:
+    def __init__(
+        self, path: Path, overwrite: bool, correction: Correction | None = None, level: str = "full"
+    ) -> None:
         self.path = path
+        self._level = level
         self._overwrite = overwrite
         self._correction = correction
         self._recorder: Recorder | None = None
@@ -33,7 +36,8 @@ class Recording:
                     f"Cannot record to {self.path}: a recording to {Recording._active.path} is "
                     "already active, and only one can be at a time."
                 )
-            self._recorder = Recorder(TraceWriter(self.path, self._overwrite), self._correction)
+            writer = TraceWriter(self.path, self._overwrite)
+            self._recorder = Recorder(writer, self._correction, self._level)
             self._hooks.enter_context(attached(self._recorder))
             Recording._active = self
         return self
@@ -51,8 +55,6 @@ class Recording:
         finally:
             if Recording._active is self:
                 Recording._active = None
-        if self._recorder and self._recorder.refusal and _describe(error) is None:
-            raise self._recorder.refusal  # the program caught it, or a thread died of it
 
     @property
     def failure(self) -> str | None:
@@ -117,4 +119,4 @@ def record(
             model(x).sum().backward()
     """
     check_options(level, sync_rng)
-    return Recording(Path(path), overwrite)
+    return Recording(Path(path), overwrite, level=level)

@@ -20,7 +20,7 @@ OPAQUE_WRITE = "opdiff.opaque_write"
 _LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
 
 
-def _skip_reason(tensor: torch.Tensor) -> str | None:
+def skip_reason(tensor: torch.Tensor) -> str | None:
     """Why the tensor's elements cannot be stored, or None if they can."""
     if tensor.is_nested:
         return "nested tensor"
@@ -64,24 +64,25 @@ class PendingWrite:
 
 
 class Values:
-    def __init__(self, writer: TraceWriter) -> None:
+    def __init__(self, writer: TraceWriter, level: str) -> None:
         self._writer = writer
+        self._level = level
         self._entries: dict[int, _Entry] = {}
         self._serials = itertools.count()
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._devices: set[torch.device] = set()
 
     def label(self, tensor: torch.Tensor, name: str) -> None:
-        if not _skip_reason(tensor):
+        if not skip_reason(tensor):
             entry = self._entry(tensor)
             entry.label = entry.label or name
 
     def label_of(self, tensor: torch.Tensor) -> str:
-        return "" if _skip_reason(tensor) else self._entry(tensor).label
+        return "" if skip_reason(tensor) else self._entry(tensor).label
 
     def read(self, tensor: torch.Tensor, place: Place, *, for_view: bool = False) -> int:
         """The value that the tensor has now."""
-        if reason := _skip_reason(tensor):
+        if reason := skip_reason(tensor):
             return self._skipped(tensor, reason, NONE)
         memory = self._entry(tensor).memory
         if memory is None or memory.size != tensor.untyped_storage().nbytes():
@@ -96,7 +97,7 @@ class Values:
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
         """Checks just the viewed part of a large storage, where an outside write is likely."""
         for view in views:
-            if _skip_reason(view) or any(view is tensor for tensor in inputs):
+            if skip_reason(view) or any(view is tensor for tensor in inputs):
                 continue
             memory, storage = self._entry(view).memory, view.untyped_storage()
             if memory is None or not _LARGEST_CHECKED_FOR_A_VIEW < memory.size == storage.nbytes():
@@ -109,7 +110,7 @@ class Values:
     def prepare(self, written: list[torch.Tensor], scatters: bool) -> list[PendingWrite]:
         by_storage = defaultdict(list)
         for tensor in written:
-            if not _skip_reason(tensor):
+            if not skip_reason(tensor):
                 by_storage[tensor.untyped_storage()._cdata].append(tensor)
         pending = []
         for tensors in by_storage.values():
@@ -128,7 +129,7 @@ class Values:
         tensor = write.tensors[0]
         if write.memory:
             write.memory.writes_under_way -= 1
-        if _skip_reason(tensor):
+        if skip_reason(tensor):
             return
         memory = self._entry(tensor).memory
         before = write.before if memory is write.memory and write.stayed_in_range() else None
@@ -148,7 +149,7 @@ class Values:
     def output(self, tensor: torch.Tensor, place: Place, *, allocates: bool, views: bool) -> int:
         """The value of an output of the op now being recorded."""
         index = self._writer.op_count
-        if reason := _skip_reason(tensor):
+        if reason := skip_reason(tensor):
             return self._skipped(tensor, reason, index, wrote=not views)
         memory = previous = self._entry(tensor).memory
         if memory is None or memory.size != tensor.untyped_storage().nbytes():
@@ -162,6 +163,24 @@ class Values:
                 memory.store(tensor, self._writer)
                 if allocates and previous:
                     memory.mark_grown(previous)
+        return self._value(tensor, memory, index)
+
+    def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        """Let a copy of a whole storage, which has just been read, count as that storage."""
+        known, entry = self._entry(original), self._entry(copy)
+        entry.memory, entry.label = known.memory and known.memory.duplicate(), known.label
+
+    def observe(self, tensor: torch.Tensor, place: Place, *, is_new: bool) -> int:
+        """An output of the op now being recorded, which stands for code that is not dispatched."""
+        index = self._writer.op_count
+        if reason := skip_reason(tensor):
+            return self._skipped(tensor, reason, index, wrote=True)
+        memory = self._entry(tensor).memory
+        is_resized = memory is not None and memory.size != tensor.untyped_storage().nbytes()
+        if memory is None or is_resized or (is_new and memory.writer != index):
+            memory = self._adopt(tensor, place)
+            memory.writer = index
+            memory.store(tensor, self._writer)
         return self._value(tensor, memory, index)
 
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:

@@ -31,7 +31,9 @@ def record(
     ] = None,
     backward: options.Backward = False,
     cotangent: options.Cotangent = "ones",
-    level: Annotated[str, Option(metavar="full", help="What to store: every tensor.")] = "full",
+    level: Annotated[
+        str, Option(metavar="full|sketch", help="Store every tensor, or a small sketch of each.")
+    ] = "full",
     sync_rng: Annotated[bool, Option("--sync-rng", hidden=True)] = False,
     overwrite: options.Overwrite = False,
     imports: options.Imports = None,
@@ -64,7 +66,8 @@ def record(
             f"{output} looks like a script. Give -o the name of a trace, such as run.h5."
         )
     check_destination(output, overwrite)
-    job = Job(found, where, output, overwrite, backward, cotangent, tuple(imports or ()))
+    settings = overwrite, backward, cotangent, tuple(imports or ())
+    job = Job(found, where, output, *settings, level=level)
     process = os.getpid()
     status = job.record()
     if sys.stderr.isatty() and os.getpid() == process:

@@ -116,6 +116,7 @@ FOREACH_PREFIX = "aten._foreach_"
 # Ops over lists of tensors that treat each member on its own.
 PER_MEMBER = names("""
     _fused_sgd _fused_adam _fused_adamw _fused_adagrad _amp_foreach_non_finite_check_and_unscale
+    opdiff.graph_outputs
 """)
 
 # Control tensors that the kernels insist on having in float32.

@@ -22,7 +22,7 @@ ALLOCATIONS = names("""
 MOVES = names("""
     _to_copy to type_as clone contiguous copy _copy_from lift_fresh_copy reshape flatten _pin_memory
     prims.convert_element_type prims.clone prims.device_put prims.copy_to prims.reshape
-    npu.npu_dtype_cast npu._npu_dtype_cast npu.npu_format_cast
+    opdiff.graph_outputs npu.npu_dtype_cast npu._npu_dtype_cast npu.npu_format_cast
 """)
 
 # Arguments whose elements the op does not read: it takes their shape, or overwrites them.

@@ -13,6 +13,7 @@ from opdiff._ops.references import FORMULAS
 from opdiff._ops.registry import REGISTERED, Registration
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Slot, leaves, positions
+from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS
 
 Role = Literal["view", "allocation", "move", "read", "compute"]
 _UNREGISTERED = Registration()
@@ -40,6 +41,10 @@ def registration(op: Op) -> Registration:
 def role(op: Op) -> Role:
     """A "read" hands a number to Python, as `item()` does, or does nothing with tensors at all."""
     name = functional_name(op.name)
+    if name in (GRAPH_CALL, GRAPH_BUFFER):  # they only look at what other records account for
+        return "view"
+    if name == GRAPH_OUTPUTS:
+        return "move"
     if name in tables.ALLOCATIONS:
         return "allocation"
     if not op.output_values:
@@ -80,6 +85,14 @@ def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
             and (name == "out" or (overwrites and op.input_values[position].state != "initialised"))
         )
     }
+
+
+def sources_of(op: Op, output: Value) -> list[Value]:
+    """What a view or move made `output` from. A compiled graph's comes from its eager twin's."""
+    if op.name != GRAPH_OUTPUTS:
+        return list(read_inputs(op).values())
+    pairs = zip(op.input_values, op.output_values, strict=False)
+    return [twin for twin, value in pairs if value.serial == output.serial][:1]
 
 
 @_per_op

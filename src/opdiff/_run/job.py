@@ -32,13 +32,14 @@ class Job:
     cotangent: str = "ones"
     imports: tuple[str, ...] = ()
     plan: Plan | None = None
+    level: str = "full"
 
     def record(self) -> int | str | None:
         """In this process. Returns the program's exit status."""
         for name in self.imports:
             load(name)
         recording = Recording(
-            self.trace, self.overwrite, Corrector(self.plan) if self.plan else None
+            self.trace, self.overwrite, Corrector(self.plan) if self.plan else None, self.level
         )
         status = None
         if isinstance(self.program, Script):

@@ -12,6 +12,9 @@ from opdiff._trace.arguments import positions
 Version = tuple[int, int]
 # A gradient among the results is named by these: the prefix, then its tensor's label.
 GRADIENT_OF, UNNAMED_LEAF = "gradient of ", "a leaf tensor"
+# The records of one call of a compiled graph. The last stands for a call that has no eager twin.
+GRAPH_CALL, GRAPH_BUFFER, GRAPH_OUTPUTS = "opdiff.graph", "opdiff.buffer", "opdiff.graph_outputs"
+UNSEEN_GRAPH = "opdiff.unseen_graph"
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +154,8 @@ class Op:
 
     The outputs are the returned tensors, then any other arguments that the op wrote; `written`
     maps the position of each written input to its position among the outputs. `site` is the stack
-    that `source` comes from: in backward, that of the `forward` op.
+    that `source` comes from: in backward, that of the `forward` op. `parent` is the call of a
+    compiled graph that the op belongs to.
     """
 
     index: int
@@ -174,6 +178,7 @@ class Op:
     output_values: tuple[Value, ...]
     raised: bool
     rng: int | None
+    parent: int | None = None
 
     @property
     def inputs(self) -> Tensors:

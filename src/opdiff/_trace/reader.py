@@ -91,6 +91,20 @@ class Trace:
         return [str(note.get("text")) for note in self._notes("remark")]
 
     @property
+    def doubts(self) -> list[str]:
+        """Why the recorder thinks that a comparison without findings would show too little."""
+        return [str(note.get("text")) for note in self._notes("doubt")]
+
+    @property
+    def has_compiled_code(self) -> bool:
+        return bool((self._tables["ops"]["kind"] == schema.KINDS.index("compiled")).any())
+
+    def kernel_source(self, key: object) -> str | None:
+        """The generated code that wrote a compiled graph's buffer."""
+        found = (note for note in self._notes("kernel") if note.get("key") == key)
+        return next((str(note.get("source")) for note in found), None)
+
+    @property
     def steps(self) -> int:
         return int(self._tables["ops"]["step"].max(initial=NONE)) + 1
 
@@ -190,6 +204,7 @@ class Trace:
             output_values=values[inputs:],
             raised=bool(row["flags"] & schema.RAISED),
             rng=row["rng"] if row["flags"] & schema.DREW_RANDOM else None,
+            parent=None if row["parent"] == NONE else row["parent"],
         )
 
 
