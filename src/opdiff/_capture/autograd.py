@@ -41,7 +41,7 @@ def accumulated_leaf(node: Any) -> torch.Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
-def _next_node_number() -> int:
+def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -61,14 +61,14 @@ class _Numbering:
 class ForwardSites:
     def __init__(self) -> None:
         self._own = threading.local()
-        self._own.numbering = _Numbering(_next_node_number())
+        self._own.numbering = _Numbering(next_node_number())
         self._threads: list[_Numbering] = [self._own.numbering]
         self._last_use: dict[int, Site] = {}  # by the address of a leaf tensor
 
     def claim(self, site: Site, inputs: list[torch.Tensor], written: list[int]) -> None:
         """The nodes made since this thread's previous op belong to the op at `site`."""
         numbering = self._numbering()
-        first, numbering.next_number = numbering.next_number, _next_node_number()
+        first, numbering.next_number = numbering.next_number, next_node_number()
         # Writing to a view makes two more nodes afterwards, to splice it into its base.
         late = numbering.rebased
         own = first + 2 if late else first

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,36 +10,38 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import eval_frame
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from opdiff._capture import autograd
-from opdiff._capture.mode import RecordingMode, active_mode, is_tracing
+from opdiff._capture.compiled import dynamo
+from opdiff._capture.compiled.calls import CallRecorder
+from opdiff._capture.mode import RecordingMode, active_mode, is_tracing, pushed
+from opdiff._capture.patching import replace
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.steps import mark_closure
-from opdiff._errors import OpdiffError
 
-_EAGER_USERS_OF_COMPILE = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
+_NOTHING_COMPILED = (
+    "no compiled graph ran: torch.compile was not called, found no tensor op, or ran eagerly"
+)
+_CACHED_ONLY = "graphs compiled before the recording cannot be looked into under this stance"
+_HOOK_KEY = -1
 
 
 @contextlib.contextmanager
 def attached(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        _follow_modules(recorder, stack)
-        stack.enter_context(register_optimizer_step_pre_hook(mark_closure))
-        stack.enter_context(register_optimizer_step_post_hook(lambda *_: recorder.end_step()))
+        _follow_modules(stack)
+        # A compiled `step` must run these hooks, not trace them.
+        before, after = map(torch.compiler.disable, (mark_closure, lambda *_: recorder.end_step()))
+        stack.enter_context(register_optimizer_step_pre_hook(before))
+        stack.enter_context(register_optimizer_step_post_hook(after))
         _follow_threads(recorder, stack)
-        _refuse_compile(recorder, stack)
-        stack.enter_context(RecordingMode(recorder, thread=0).pushed())
+        _follow_compiled_code(recorder, stack)
+        stack.enter_context(pushed(RecordingMode(recorder, thread=0)))
         yield
-
-
-def _replace(stack: contextlib.ExitStack, owner: object, name: str, replacement: object) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, replacement)
 
 
 def _sees_stand_ins() -> bool:
@@ -48,24 +49,34 @@ def _sees_stand_ins() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
-def _follow_modules(recorder: Recorder, stack: contextlib.ExitStack) -> None:
-    def enter(module: nn.Module, _args: object) -> None:
-        if torch.compiler.is_dynamo_compiling() or is_tracing() or not active_mode(recorder):
-            return
-        if (tensors := recorder.modules.enter(module)) and not _sees_stand_ins():
-            recorder.label(tensors)
+def _enter_module(module: nn.Module, _args: object) -> None:
+    if torch.compiler.is_dynamo_compiling() or is_tracing() or not (mode := active_mode()):
+        return
+    if (tensors := mode.recorder.modules.enter(module)) and not _sees_stand_ins():
+        mode.recorder.label(tensors)
 
-    def leave(module: nn.Module, _args: object, output: object) -> None:
-        if torch.compiler.is_dynamo_compiling() or is_tracing():
-            return
-        mode = active_mode(recorder)
-        left = recorder.modules.leave(module) if mode else None
-        if mode and left and autograd.running_node() is None and not _sees_stand_ins():
-            name = f"{left.path} output".lstrip()
-            recorder.add_results(name, left.root, output, mode.thread)
 
-    stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
-    stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+def _leave_module(module: nn.Module, _args: object, output: object) -> None:
+    if torch.compiler.is_dynamo_compiling() or is_tracing() or not (mode := active_mode()):
+        return
+    left = mode.recorder.modules.leave(module)
+    if left and autograd.running_node() is None and not _sees_stand_ins():
+        name = f"{left.path} output".lstrip()
+        mode.recorder.add_results(name, left.root, output, mode.thread)
+
+
+def _follow_modules(stack: contextlib.ExitStack) -> None:
+    """Under the same key in every recording, or Dynamo would compile again for each."""
+    hooks: Any = nn.modules.module
+    for table, entry in (
+        (hooks._global_forward_pre_hooks, _enter_module),
+        (hooks._global_forward_hooks, _leave_module),
+        (hooks._global_forward_hooks_always_called, True),
+    ):
+        table[_HOOK_KEY] = entry
+        stack.callback(table.pop, _HOOK_KEY, None)
+    dynamo.never_compile(_enter_module)
+    dynamo.never_compile(_leave_module)
 
 
 def _follow_threads(recorder: Recorder, stack: contextlib.ExitStack) -> None:
@@ -84,7 +95,7 @@ def _follow_threads(recorder: Recorder, stack: contextlib.ExitStack) -> None:
 
             def recorded_run() -> None:
                 del thread.run  # no cycle keeps the thread and its arguments alive
-                with mode.pushed():
+                with pushed(mode):
                     run()
 
             thread.run = recorded_run  # type: ignore[method-assign]
@@ -101,28 +112,18 @@ def _follow_threads(recorder: Recorder, stack: contextlib.ExitStack) -> None:
 
         return submit(pool, recorded_task)
 
-    _replace(stack, threading.Thread, "start", recorded_start)
-    _replace(stack, ThreadPoolExecutor, "submit", recorded_submit)
+    replace(stack, threading.Thread, "start", recorded_start)
+    replace(stack, ThreadPoolExecutor, "submit", recorded_submit)
 
 
-def _refuse_compile(recorder: Recorder, stack: contextlib.ExitStack) -> None:
-    """Dynamo asks this function, on every call of a compiled one, whether to compile."""
-    choose_callback = eval_frame._callback_from_stance
+def _follow_compiled_code(recorder: Recorder, stack: contextlib.ExitStack) -> None:
+    entries: set[bool] = set()
 
-    def refuse(callback: Any) -> Any:
-        chosen = choose_callback(callback)
-        if callback is None or chosen is None or not active_mode(recorder):
-            return chosen
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        if caller.startswith(_EAGER_USERS_OF_COMPILE):
-            return chosen
-        # Also kept in the trace, in case the program catches the error and carries on.
-        recorder.close("it reached torch.compile, which opdiff cannot record yet")
-        recorder.failure = "the program calls torch.compile"
-        recorder.refusal = OpdiffError(
-            "This program calls a function or module made by torch.compile, which opdiff cannot "
-            "record yet. To record it running eagerly, set TORCHDYNAMO_DISABLE=1."
-        )
-        raise recorder.refusal
+    def say_what_was_missed() -> None:
+        if False in entries:
+            recorder.note("doubt", {"text": _CACHED_ONLY})
+        elif (entries or recorder.expects_graphs) and not recorder.graph_calls:
+            recorder.note("doubt", {"text": _NOTHING_COMPILED})
 
-    _replace(stack, eval_frame, "_callback_from_stance", refuse)
+    stack.enter_context(dynamo.watching(CallRecorder(), entries.add))
+    stack.callback(say_what_was_missed)

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdiff._capture.kernels import run_kernel
+from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import signature_of
 
@@ -15,34 +16,16 @@ from opdiff._capture.signatures import signature_of
 class RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder, thread: int) -> None:
+    def __init__(self, recorder: Recorder, thread: int, scope: Scope | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
         self.thread = thread
+        self.scope = scope
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        # `cond` compiles its branches to find what they close over, and fails if that is skipped.
+        # Otherwise torch.compile would silently run eagerly, and `cond` would fail.
         return True
-
-    @contextlib.contextmanager
-    def pushed(self) -> Iterator[None]:
-        """`with mode:` also saves and restores process-wide flags, which threads would tangle."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            yield
-        finally:
-            self._remove()
-
-    def _remove(self) -> None:
-        """The program may have entered modes of its own, and not left them yet."""
-        if self not in _modes():
-            return
-        later = []
-        while (mode := torch._C._pop_torch_dispatch_stack(None)) is not self:
-            later.append(mode)
-        for mode in reversed(later):
-            torch._C._push_on_torch_dispatch_stack(mode)
 
     def __torch_dispatch__(
         self,
@@ -61,7 +44,7 @@ class RecordingMode(TorchDispatchMode):
             corrected = correction.before(self.recorder.next_index, signature.name, arguments)
             if corrected is not arguments:
                 args, kwargs, arguments = (), corrected, corrected
-        call = self.recorder.begin(signature, arguments, self.thread)
+        call = self.recorder.begin(signature, arguments, self.thread, self.scope)
         if call is None:
             return run_kernel(func, args, kwargs)
         try:
@@ -83,9 +66,49 @@ def _modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(depth) for depth in depths]
 
 
-def active_mode(recorder: Recorder) -> RecordingMode | None:
-    """The mode that records the calling thread. There is none inside an op, such as `cond`."""
+def active_mode(recorder: Recorder | None = None) -> RecordingMode | None:
+    """The mode that records the calling thread. There is none inside an op or a compiled graph."""
     for mode in _modes():
-        if isinstance(mode, RecordingMode) and mode.recorder is recorder and recorder.is_open:
-            return mode
+        is_open = isinstance(mode, RecordingMode) and mode.scope is None and mode.recorder.is_open
+        if is_open and recorder in (None, mode.recorder):
+            return mode  # type: ignore[no-any-return]
     return None
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in _user_modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def _user_modes() -> list[Any]:
+    """torch keeps its own, for tracing, below the others."""
+    return [mode for mode in _modes() if not hasattr(mode, "_mode_key")]
+
+
+@contextlib.contextmanager
+def pushed(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode:` also saves and restores process-wide flags, which threads would tangle."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:  # the program may have entered modes of its own, and not left them yet
+        _set_modes([other for other in _user_modes() if other is not mode])
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Ops take the path that they take without a recording."""
+    modes = _user_modes()
+    swap_for_this_node(None)
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def swap_for_this_node(replacement: TorchDispatchMode | None) -> None:
+    """In a hook of an autograd node. Autograd itself puts the modes back before the next node."""
+    others = [mode for mode in _user_modes() if not isinstance(mode, RecordingMode)]
+    _set_modes([*others, replacement] if replacement else others)

@@ -1,12 +1,13 @@
 """Decides where an op belongs: its step, phase, module and source line."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from opdiff._capture import autograd
 from opdiff._capture.autograd import Checkpoint, Site
-from opdiff._capture.modules import OUTSIDE, Modules
+from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.stacks import Stack, Stacks
 from opdiff._capture.steps import Steps
 from opdiff._trace import schema
@@ -25,22 +26,40 @@ class Whereabouts(NamedTuple):
     ends_step: bool
 
 
+class Position(NamedTuple):
+    """The stack and module that a graph's node was traced under."""
+
+    stack: Stack
+    module: ModulePath
+
+
+class Scope(NamedTuple):
+    """The call of a compiled graph: its record, and where its running node belongs, if one runs."""
+
+    parent: int
+    position: Callable[[], Position | None]
+
+
 class Places:
     def __init__(self, writer: TraceWriter, modules: Modules) -> None:
         self.steps = Steps()
+        self.stacks = Stacks(writer)
         self._writer = writer
         self._modules = modules
-        self._stacks = Stacks(writer)
         self._forward_sites = autograd.ForwardSites()
 
-    def locate(self, thread: int) -> Whereabouts:
+    def locate(self, thread: int, scope: Scope | None) -> Whereabouts:
         """Of the op that is being dispatched."""
-        stack, node = self._stacks.current(), autograd.running_node()
+        position, node = scope.position() if scope else None, autograd.running_node()
+        stack = position.stack if position else self.stacks.current()
         phase = _PHASE_OF_ACTIVITY.get(stack.activity, stack.activity)
-        if node is None or phase == "optimizer":
-            site = self._own_site(stack)
+        is_backward = node is not None and phase != "optimizer"
+        phase = "backward" if is_backward else phase
+        if position:
+            root, path = map(self._writer.string, position.module)
+            site = Site(root, path, stack.number, NONE, "", None)
         else:
-            phase, site = "backward", self._backward_site(stack, node)
+            site = self._backward_site(stack, node) if is_backward else self._own_site(stack)
         place = Place(
             thread,
             self.steps.admit(phase),
@@ -50,6 +69,7 @@ class Places:
             site.stack,
             stack.number,
             site.op,
+            scope.parent if scope else NONE,
         )
         leaf = autograd.accumulated_leaf(node) if phase == "backward" else None
         # GradScaler ends the step even when it skips the optimizer.
@@ -74,7 +94,7 @@ class Places:
             return self._own_site(stack)
         # The rerun starts from backward(), so put back what was around the first run.
         return self._own_site(
-            self._stacks.rerun_under(forward.checkpoint.stack, stack), forward.checkpoint
+            self.stacks.rerun_under(forward.checkpoint.stack, stack), forward.checkpoint
         )
 
     def _own_site(self, stack: Stack, rerun_of: Checkpoint | None = None) -> Site:

@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
+import xxhash
 
-from opdiff._capture.modules import Modules
-from opdiff._capture.places import Places, Whereabouts
+from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
+from opdiff._capture.places import Places, Scope, Whereabouts
 from opdiff._capture.signatures import Signature
+from opdiff._capture.stacks import Stack
 from opdiff._capture.values import PendingWrite, Values
 from opdiff._devices.backend import rng_fingerprint
 from opdiff._devices.environment import describe_environment
-from opdiff._errors import OpdiffError
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
-from opdiff._trace.model import GRADIENT_OF, UNNAMED_LEAF
+from opdiff._trace.model import GRADIENT_OF, GRAPH_CALL, UNNAMED_LEAF
 from opdiff._trace.writer import Place, TraceWriter
 
 
@@ -55,8 +57,9 @@ class Recorder:
         self.is_open = True
         self.correction = correction
         self.failure: str | None = None
-        self.refusal: OpdiffError | None = None
         self.level = level
+        self.graph_calls = 0
+        self.expects_graphs = False
         self.modules = Modules()
         self._writer = writer
         self._lock = threading.RLock()
@@ -64,16 +67,19 @@ class Recorder:
         self._places = Places(writer, self.modules)
         self._last_place: dict[int, Place] = {}
         self._json: dict[str, int] = {}
+        self._kernels: set[str] = set()
         self._environment: dict[str, Any] = {}
 
     @property
     def next_index(self) -> int:
         return self._writer.op_count
 
-    def begin(self, signature: Signature, arguments: dict[str, Any], thread: int) -> Call | None:
+    def begin(
+        self, signature: Signature, arguments: dict[str, Any], thread: int, scope: Scope | None
+    ) -> Call | None:
         with self._bookkeeping():
             if self.is_open:
-                return self._begin(signature, arguments, thread)
+                return self._begin(signature, arguments, thread, scope)
         return None
 
     def finish(self, call: Call, result: Any, *, raised: bool = False) -> None:
@@ -104,6 +110,59 @@ class Recorder:
                 for path, tensor in named_tensors(name, outputs):
                     value = self._values.read(tensor, place)
                     self._writer.result(path, self._writer.string(root), value, thread)
+
+    def add_compiled(
+        self,
+        name: str,
+        thread: int,
+        scope: Scope,
+        arguments: dict[str, Any],
+        results: Sequence[torch.Tensor] = (),
+        kept: Sequence[torch.Tensor] = (),
+    ) -> int:
+        """A record of compiled code, which wrote all `results` but the `kept`. Returns its index."""
+        with self._bookkeeping():
+            if not self.is_open:
+                return schema.NONE
+            self.graph_calls += name == GRAPH_CALL
+            signature = Signature(name, kind="compiled", may_draw=False)
+            call = self._begin(signature, arguments, thread, scope)
+            old = set(map(id, kept))
+            place = call.where.place
+            outputs = [self._values.observe(t, place, is_new=id(t) not in old) for t in results]
+            self._write(call, {"returned": encode(results, []), "written": []}, outputs, False)
+            return self._writer.op_count - 1
+
+    def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        with self._bookkeeping():
+            self._values.stand_in(copy, original)
+
+    def note_kernel(self, source: str) -> str:
+        """Store generated code once. Returns its key."""
+        key = xxhash.xxh3_64_hexdigest(source.encode(errors="replace"))
+        if key not in self._kernels:
+            self._kernels.add(key)
+            self.note("kernel", {"key": key, "source": source})
+        return key
+
+    def stack_at(self, frame: FrameType | None) -> Stack:
+        with self._bookkeeping():
+            return self._places.stacks.at(frame)
+
+    def stack_under(
+        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str]
+    ) -> Stack:
+        with self._bookkeeping():
+            return self._places.stacks.under(caller, lines, node)
+
+    def path_inside(self, modules: list[torch.nn.Module]) -> ModulePath:
+        """As if these, whose hooks a compiled graph does not run, had called each other."""
+        for module in modules:
+            self.label(self.modules.enter(module))
+        path = self.modules.outside(0) or OUTSIDE
+        for module in reversed(modules):
+            self.modules.leave(module)
+        return path
 
     def close(self, error: str | None) -> None:
         with self._bookkeeping():
@@ -136,10 +195,12 @@ class Recorder:
                     stacklevel=1,
                 )
 
-    def _begin(self, signature: Signature, arguments: dict[str, Any], thread: int) -> Call:
+    def _begin(
+        self, signature: Signature, arguments: dict[str, Any], thread: int, scope: Scope | None
+    ) -> Call:
         if not self._environment:
             self._note_environment()
-        where = self._places.locate(thread)
+        where = self._places.locate(thread, scope)
         place = self._last_place[thread] = where.place
         tensors: list[torch.Tensor] = []
         written: list[int] = []
@@ -165,7 +226,7 @@ class Recorder:
         )
 
     def _finish(self, call: Call, result: Any, raised: bool) -> None:
-        signature, place, writer = call.signature, call.where.place, self._writer
+        signature, place = call.signature, call.where.place
         tensors, outcome = _outcome(call, result)
         if self.correction and not raised:
             self.correction.after(tensors)
@@ -177,6 +238,10 @@ class Recorder:
             self._values.output(t, place, allocates=signature.allocates, views=signature.views)
             for t in tensors
         ]
+        self._write(call, outcome, outputs, raised)
+
+    def _write(self, call: Call, outcome: dict[str, Any], outputs: list[int], raised: bool) -> None:
+        signature, place, writer = call.signature, call.where.place, self._writer
         self._places.claim_nodes(call.where, signature.name, call.tensors, call.written)
         identity = writer.string(signature.name), writer.string(signature.overload)
         writer.op(

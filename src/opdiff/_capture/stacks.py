@@ -2,8 +2,10 @@
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 
 from opdiff._devices.backend import backend_code
+from opdiff._ops.graphs import GRAPH_NODE
 from opdiff._trace import Frame
 from opdiff._trace.writer import TraceWriter
 
@@ -21,6 +24,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LONGEST_LINE = 400
 _AROUND_THE_MODE = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # after a graph break
 _CHECKPOINT = "torch/utils/checkpoint.py", "checkpoint"
 _MODULE_CALL = "torch/nn/modules/module.py", "_call_impl"
 
@@ -74,7 +78,7 @@ class Stacks:
             key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
         if (stack := self._known.get(whole := tuple(key))) is None:
-            stack = self._known[whole] = self._describe(sys._getframe(1))
+            stack = self._known[whole] = self.at(sys._getframe(1))
         return stack
 
     def rerun_under(self, checkpoint: int, rerun: Stack) -> Stack:
@@ -85,6 +89,16 @@ class Stacks:
             joined = self._frames[checkpoint] + frames[start + 1 :]
             stack = self._reruns[key] = self._stack(joined, rerun.activity)
         return stack
+
+    def under(
+        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str]
+    ) -> Stack:
+        """The stack of a graph's node: the lines that were traced, then its name and target."""
+        described = (self._frame(*line, backend_code(), None) for line in lines)
+        traced = [frame for _, frame in described if frame is not None]
+        activity = next(filter(None, map(_activity, reversed(traced))), caller.activity)
+        last = Frame(GRAPH_NODE, 0, *node, "library")
+        return self._stack([*self._frames[caller.number], *traced, last], activity)
 
     def _stack(self, frames: list[Frame], activity: str) -> Stack:
         calls = [(frame.file, frame.function) for frame in frames]
@@ -99,24 +113,33 @@ class Stacks:
         self._frames[number] = frames
         return number
 
-    def _describe(self, frame: FrameType | None) -> Stack:
+    def at(self, frame: FrameType | None) -> Stack:
         frames: list[Frame] = []
         activity = None
         backend = backend_code()
         while frame is not None:
             code = self._code_in_use[id(frame.f_code)] = frame.f_code
-            if (code.co_filename, backend) not in self._files:
-                linecache.checkcache(code.co_filename)
-                self._files[code.co_filename, backend] = self._locate(code.co_filename, backend)
-            file, role = self._files[code.co_filename, backend]
-            activity = activity or _ACTIVITIES.get((file, code.co_name))
-            if role is not None and (frames or file not in _AROUND_THE_MODE):
-                line = frame.f_lineno or 0
-                text = linecache.getline(code.co_filename, line, frame.f_globals).strip()
-                found = Frame(file, line, code.co_name, text[:_LONGEST_LINE], role)
-                frames.append(self._distinct.setdefault(found, found))
+            place = code.co_filename, frame.f_lineno or 0, code.co_name
+            file, found = self._frame(*place, backend, frame.f_globals)
+            activity = activity or _ACTIVITIES.get((file, found.function if found else place[2]))
+            if found is not None and (frames or file not in _AROUND_THE_MODE):
+                frames.append(found)
             frame = frame.f_back
         return self._stack(frames[::-1], activity or "forward")
+
+    def _frame(
+        self, filename: str, line: int, function: str, backend: Path | None, names: Any
+    ) -> tuple[str, Frame | None]:
+        if (filename, backend) not in self._files:
+            linecache.checkcache(filename)
+            self._files[filename, backend] = self._locate(filename, backend)
+        file, role = self._files[filename, backend]
+        if role is None:
+            return file, None
+        function = resumed[1] if (resumed := _RESUMED.fullmatch(function)) else function
+        text = linecache.getline(filename, line, names).strip()
+        found = Frame(file, line, function, text[:_LONGEST_LINE], role)
+        return file, self._distinct.setdefault(found, found)
 
     def _locate(self, filename: str, backend: Path | None) -> tuple[str, str | None]:
         """A file's name without the install folder, and its role. opdiff's own files have none."""

@@ -70,6 +70,9 @@ def run(
             help="Rerun with only the culprit corrected, to see if the divergence goes.",
         ),
     ] = False,
+    compile_mode: options.CompileMode = None,
+    dynamic: options.Dynamic = False,
+    narrow_seconds: options.NarrowSeconds = 120,
     keep: Annotated[
         Path | None,
         Option(metavar="DIR", help="Keep both traces here. On a divergence they are always kept."),
@@ -85,16 +88,18 @@ def run(
 
     \b
       opdiff run model.py:build --reference cpu+fp64 --candidate cuda --backward
+      opdiff run model.py:build --reference cpu --candidate cpu+inductor
     """
     prefer_huge_pages()
     from opdiff._judge.metrics import Tolerance
+    from opdiff._run.compiling import Compiling
     from opdiff._run.pair import Options, find_program, run_program
 
     found = find_program(program, arguments or ())
     _prepare(json_file, imports)
-    chosen = Options(
-        backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm, tuple(imports or ())
-    )
+    settings = backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm
+    compiling = Compiling(compile_mode, dynamic or None)
+    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
     kept = (

@@ -9,6 +9,7 @@ TARGETS = """\b
 A TARGET is a torch device, then modifiers joined by +:
   fp64 fp32 fp16 bf16            cast the model and its float inputs
   autocast-fp16 autocast-bf16    run the forward pass under autocast
+  inductor aot_eager             or any other backend of torch.compile
   channels_last no-mkldnn sdpa-math tf32
 For example: cpu+fp64, cuda:1, npu+autocast-bf16.
 """
@@ -40,6 +41,15 @@ Cotangent = Annotated[
     Option(
         metavar="ones|random", help="Weights for that sum. Use random where it has a zero gradient."
     ),
+]
+CompileMode = Annotated[
+    str | None,
+    Option(metavar="MODE", help="torch.compile's mode, such as max-autotune, for +inductor."),
+]
+Dynamic = Annotated[bool, Option("--dynamic", help="Compile with dynamic shapes.")]
+NarrowSeconds = Annotated[
+    float,
+    Option(metavar="S", help="How long to recompile pieces of a wrong graph. 0 turns that off."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Imports = Annotated[

@@ -29,6 +29,11 @@ def record(
             "--target", metavar="TARGET", help="Where and how to run it. See `opdiff run --help`."
         ),
     ] = None,
+    eager: Annotated[
+        bool, Option("--eager", help="Run the script's torch.compile calls eagerly.")
+    ] = False,
+    compile_mode: options.CompileMode = None,
+    dynamic: options.Dynamic = False,
     backward: options.Backward = False,
     cotangent: options.Cotangent = "ones",
     level: Annotated[
@@ -44,11 +49,13 @@ def record(
 
     \b
       opdiff record -o run.h5 train.py --steps 3
+      opdiff record -o eager.h5 --eager train.py --steps 3
       opdiff record -o run.h5 -m package.train
       opdiff record -o cuda.h5 --target cuda --backward model.py:build
     """
     from opdiff._capture.recording import check_options
     from opdiff._devices.targets import parse_target
+    from opdiff._run.compiling import Compiling
     from opdiff._run.job import Job
     from opdiff._run.pair import check_program, find_program
     from opdiff._run.scripts import Script
@@ -61,13 +68,15 @@ def record(
     found = Script(program, given, is_module=True) if module else find_program(program, given)
     where = None if target is None and isinstance(found, Script) else parse_target(target or "cpu")
     check_program(found, where, backward, cotangent)
+    compiling = Compiling(compile_mode, dynamic or None, eager)
+    compiling.check([where], isinstance(found, Script))
     if output.suffix == ".py":
         raise OpdiffError(
             f"{output} looks like a script. Give -o the name of a trace, such as run.h5."
         )
     check_destination(output, overwrite)
     settings = overwrite, backward, cotangent, tuple(imports or ())
-    job = Job(found, where, output, *settings, level=level)
+    job = Job(found, where, output, *settings, level=level, compiling=compiling)
     process = os.getpid()
     status = job.record()
     if sys.stderr.isatty() and os.getpid() == process:

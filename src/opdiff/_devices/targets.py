@@ -20,7 +20,8 @@ _CASTS = {
 }
 _AUTOCASTS = {"autocast-fp16": torch.float16, "autocast-bf16": torch.bfloat16}
 _MODIFIERS = (*_CASTS, *_AUTOCASTS, "channels_last", "no-mkldnn", "sdpa-math", "tf32")
-_COMPILERS = ("inductor", "aot_eager", "eager", "cudagraphs")
+_COMPILERS = ("inductor", "aot_eager")
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _DEVICES = ("cpu", "cuda", "npu", "mps", "xpu")
 _OTHER_SPELLINGS = {
     "gpu": "cuda",
@@ -55,6 +56,21 @@ class Target:
     @property
     def channels_last(self) -> bool:
         return "channels_last" in self.modifiers
+
+    @property
+    def backend(self) -> str | None:
+        """For `torch.compile`. Any other word may be one, since the user's code registers them."""
+        return next((name for name in self.modifiers if name not in _MODIFIERS), None)
+
+    @property
+    def uncompiled(self) -> "Target":
+        return Target(self.device_name, tuple(m for m in self.modifiers if m in _MODIFIERS))
+
+    def check_backend(self) -> None:
+        """Once the user's code is loaded."""
+        known = torch.compiler.list_backends(exclude_tags=())
+        if self.backend and self.backend not in known:
+            raise _unknown("modifier", self.backend, str(self), (*_MODIFIERS, *_COMPILERS, *known))
 
     def device(self) -> torch.device:
         """The device, which must be present. The user's code may have registered it."""
@@ -106,19 +122,24 @@ def _assigned(owner: object, name: str, setting: object) -> Iterator[None]:
 
 
 def parse_target(text: str) -> Target:
-    device_name, *modifiers = (part.strip().lower() for part in str(text).split("+"))
+    device_name, *words = (part.strip() for part in str(text).split("+"))
+    device_name, built_in = device_name.lower(), (*_MODIFIERS, *_COMPILERS)
+    modifiers = [word.lower() if word.lower() in built_in else word for word in words]
     kind, colon, index = device_name.partition(":")
     if kind in _MODIFIERS or kind in _COMPILERS:
         raise OpdiffError(f"The target {text!r} must start with a device. Did you mean cpu+{text}?")
     if not kind.isidentifier() or (colon and not index.isdecimal()):
         raise OpdiffError(f"The target {text!r} must start with a device, such as cpu or cuda:1.")
-    for modifier in modifiers:
-        if modifier in _COMPILERS:
-            raise OpdiffError(
-                f"The target {text!r} needs torch.compile, which opdiff cannot record yet."
-            )
-        if modifier not in _MODIFIERS:
-            raise _unknown("modifier", modifier, text, (*_MODIFIERS, *_COMPILERS[:2]))
+    backends = [word for word in dict.fromkeys(modifiers) if word not in _MODIFIERS]
+    for word in backends:
+        is_slip = word not in _COMPILERS and difflib.get_close_matches(word, _MODIFIERS, cutoff=0.7)
+        if is_slip or word.lower() in _OTHER_SPELLINGS or not word:
+            raise _unknown("modifier", word.lower(), text, built_in)
+    if len(backends) > 1:
+        Target(
+            device_name, tuple(word for word in backends if word not in _COMPILERS)
+        ).check_backend()
+        raise OpdiffError(f"The target {text!r} has both {backends[0]} and {backends[1]}.")
     for exclusive in (_CASTS, _AUTOCASTS):
         if len(given := exclusive.keys() & modifiers) > 1:
             raise OpdiffError(f"The target {text!r} has both {' and '.join(sorted(given))}.")
@@ -128,6 +149,6 @@ def parse_target(text: str) -> Target:
 def _unknown(what: str, word: str, target: str, known: Iterable[str]) -> OpdiffError:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     nearest = _OTHER_SPELLINGS.get(word) or next(iter(close), None)
-    choices = ", ".join(_DEVICES if what == "device" else _MODIFIERS)
+    choices = ", ".join(_DEVICES if what == "device" else (*_MODIFIERS, *_COMPILERS))
     hint = f"Did you mean {nearest}?" if nearest else f"Choose from {choices}."
     return OpdiffError(f"Unknown {what} {word!r} in the target {target!r}. {hint}")

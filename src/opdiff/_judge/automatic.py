@@ -41,6 +41,14 @@ class AutomaticJudge:
         elif "read" not in roles:
             self._judge_unpaired(*ops.popitem())
 
+    def pass_through(self, side: Side, outputs: Op, are_off: bool) -> None:
+        """A compiled graph's outputs descend from their eager twins."""
+        self._lineage.pass_on(side, outputs)
+        if are_off:
+            self._lineage.inherited.add_op(side, outputs)
+        if self._garbage.is_in(inputs_of((side, outputs))):
+            self._garbage.explains_op(side, outputs)
+
     def finish(self) -> None:
         named = named_results(*(flow.trace for flow in self._flows.values()))
         clean = [result for result in named if not self._garbage.is_in(on_sides(result.values))]

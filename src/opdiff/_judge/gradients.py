@@ -10,11 +10,20 @@ from opdiff._trace import Op, Trace, Value
 _Parameter = tuple[str, tuple[int, ...]]
 
 
+def _is_filled_in(trace: Trace, gradient: Value) -> bool:
+    """A compiled backward pass gives zeros where its eager twin gives no gradient."""
+    op = trace[gradient.writer or 0]
+    pairs = zip(op.input_values, op.output_values, strict=False) if op.kind == "compiled" else ()
+    return any(twin.writer is None and got.storage == gradient.storage for twin, got in pairs)
+
+
 def _gradients(trace: Trace) -> dict[int, dict[_Parameter, dict[int, Value]]]:
     """By step, parameter and storage. Accumulating into a gradient does not make another."""
     found: dict[int, dict[_Parameter, dict[int, Value]]] = {}
     for result in trace.results:
         if result.parameter and (value := result.value).writer is not None:
+            if _is_filled_in(trace, value):
+                continue
             parameter = result.parameter, value.shape
             in_step = found.setdefault(trace[value.writer].step, {})
             in_step.setdefault(parameter, {}).setdefault(value.storage, value)

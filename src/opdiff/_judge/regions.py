@@ -59,7 +59,7 @@ class Anchors:
         trace, views = self.flows[side].trace, []
         while value.producer is not None:
             op = trace[value.producer]
-            role, sources = traits.role(op), list(traits.read_inputs(op).values())
+            role, sources = traits.role(op), traits.sources_of(op, value)
             if role not in ("view", "move") or len(sources) != 1 or self.holds(side, op):
                 break
             if role == "view" or sources[0].shape != value.shape:

@@ -18,6 +18,7 @@ from opdiff._ops.numbers import is_inexact, wide_dtype
 from opdiff._ops.references import FORMULAS
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Device, Slot, Unrecorded, leaves, map_leaves, positions
+from opdiff._trace.model import GRAPH_OUTPUTS
 
 Reader = Callable[[Value], Tensor]
 _MOST_ELEMENTS = 1 << 29  # 4 GiB in float64, and replay needs several copies
@@ -95,9 +96,10 @@ def obstacle(op: Op) -> str | None:
     """Why the op cannot be replayed, where that is known without trying."""
     if op.rng is not None:
         return "random"
-    if op.raised or op.kind != "op":
+    is_identity = op.name == GRAPH_OUTPUTS  # in exact arithmetic, they are their eager twins
+    if op.raised or not (op.kind == "op" or is_identity):
         return "raised" if op.raised else op.kind
-    if not is_formula(op) and traits.allowed_kernel(op.name, op.overload) is None:
+    if not (is_identity or is_formula(op)) and traits.allowed_kernel(op.name, op.overload) is None:
         return "no float64 reference"
     for value in (*traits.read_inputs(op).values(), *op.output_values):
         if value.skipped or value.numel > _MOST_ELEMENTS:
@@ -199,6 +201,8 @@ def run(part: Part, bound: dict[str, Any], *, wide: bool) -> dict[int, Tensor]:
 
 
 def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
+    if op.name == GRAPH_OUTPUTS:
+        return bound["src"]
     if (reference := traits.registration(op).reference) is not None:
         return _call_reference(reference, bound)
     if op.name in FORMULAS:

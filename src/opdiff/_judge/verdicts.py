@@ -5,6 +5,8 @@ from collections.abc import Callable
 from opdiff._align import align
 from opdiff._findings import SIDES, Contribution, Outcome, Side
 from opdiff._judge.automatic import AutomaticJudge
+from opdiff._judge.compiled.judge import CompiledJudge
+from opdiff._judge.compiled.pairs import CompiledCalls, RevisingLedger
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.drift import contributions, drift_per_step
 from opdiff._judge.explicit import ExplicitJudge
@@ -28,6 +30,7 @@ def _admit(trace: Trace, name: str, ledger: Ledger) -> None:
             f"The {name} ended early, in step {trace.steps - 1}: {trace.ended_early}"
         )
     ledger.notes += trace.remarks
+    ledger.doubts += (f"In the {name}: {doubt}" for doubt in trace.doubts)
     if threads := trace.unrecorded_threads:
         names = ", ".join(threads)
         ledger.notes.append(f"The {name} omits threads that were already running: {names}")
@@ -36,11 +39,13 @@ def _admit(trace: Trace, name: str, ledger: Ledger) -> None:
 def judge_pair(
     reference: Trace, candidate: Trace, tolerance: Tolerance, progress: Progress
 ) -> Outcome:
-    ledger = Ledger()
+    ledger = RevisingLedger()
     flows: dict[Side, Dataflow] = {}
     for side, trace in zip(SIDES, (reference, candidate), strict=True):
         _admit(trace, side, ledger)
         flows[side] = Dataflow(side, trace)
+    compiled = CompiledCalls(flows, ledger, tolerance)
+    ledger.revise = compiled.revise
     with plain_torch():
         progress("Aligning", 0, 1)
         rows = align(reference, candidate)
@@ -52,7 +57,11 @@ def judge_pair(
         for done, row in enumerate(rows):
             progress("Judging ops", done, len(rows))
             ledger.advance(row.reference, row.candidate)
-            judge.judge_row(row)
+            if not (graphs := compiled.judge_row(row)):
+                judge.judge_row(row)
+            elif isinstance(judge, AutomaticJudge):
+                for graph in graphs:
+                    judge.pass_through(*graph)
         progress("Judging results", 0, 1)
         judge.finish()
         zeros: set[ResultPair] = set()
@@ -61,8 +70,11 @@ def judge_pair(
             precision = PrecisionJudge(flows, judge.departures, ledger)
             precision.judge(judge.results)
             zeros = precision.zeros
-            shares = () if ledger.has_findings else contributions(flows, judge.results, zeros)
+            # A twin's rounding is not that of the compiled code which it stands for.
+            if not (ledger.has_findings or compiled.exist):
+                shares = contributions(flows, judge.results, zeros)
         drift = drift_per_step(judge.results, zeros)
+        compiled.finish()
     reference.verify()
     candidate.verify()
     lengths = {side: len(flow.trace) for side, flow in flows.items()}
@@ -75,13 +87,16 @@ def judge_one(
     """`check` replays an op, and `subject` names whose kernel it tests."""
     ledger = Ledger()
     _admit(trace, "trace", ledger)
+    compiled = CompiledJudge(Dataflow("candidate", trace), ledger, Tolerance())
     with plain_torch():
         for op in trace:
             progress("Judging ops", op.index, len(trace))
             if (role := traits.role(op)) in ("view", "read"):
                 continue
             ledger.advance(None, op.index)
-            if role == "allocation":
+            if op.kind == "compiled":
+                compiled.judge(op)
+            elif role == "allocation":
                 ledger.allocation(op)
             elif reads_raw_garbage(op):
                 ledger.skipped(UNINITIALISED)
@@ -92,5 +107,6 @@ def judge_one(
                 ledger.compared(op)
                 if checked.is_wrong:
                     ledger.add(kernel_finding(checked, subject))
+    compiled.finish()
     trace.verify()
     return Outcome(trace_lengths={"candidate": len(trace)}, **ledger.summary())

@@ -7,7 +7,10 @@ _BY_CAUSE = {
         "Report it to the kernel's authors. Until it is fixed, run this op in a wider dtype, on "
         "contiguous inputs, or on another backend."
     ),
-    "compiler": "Keep this line out of the compiled graph, and report it.",
+    "compiler": (
+        "Report it to the compiler's authors. Until it is fixed, move this line into a function "
+        "under @torch.compiler.disable."
+    ),
     "argument": "Make the argument the same: look for a changed configuration or library default.",
     "input": "Load the same weights and data on both sides, or seed before making them.",
     "random": "Seed both sides alike and draw on the CPU in one dtype, or use eval() for dropout.",
@@ -27,6 +30,12 @@ _BY_SYMPTOM = {
 def remedy(finding: Finding) -> str:
     if finding.cause == "precision":
         return _BY_SYMPTOM[finding.details["how"]]
+    if "removed_cast" in finding.details:
+        return "Set torch._inductor.config.emulate_precision_casts = True before compiling."
+    if "compiled" in finding.details:
+        return "Set torch._inductor.config.fallback_random = True, or use eval() for dropout."
+    if "replaced_by" in finding.details:
+        return "Correct the rewrite of this node, or narrow the pattern that matches it."
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
     return _BY_CAUSE[finding.cause]

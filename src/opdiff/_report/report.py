@@ -91,6 +91,12 @@ class Report:
     __repr__ = __str__
 
 
+def replace_culprit(report: Report, culprit: Finding) -> None:
+    """For opdiff's own runners, which may learn more by running the program again."""
+    findings = (culprit, *report._outcome.findings[1:])
+    report._outcome = dataclasses.replace(report._outcome, findings=findings)
+
+
 def _plain(item: Any) -> Any:
     if isinstance(item, Frame):
         return {"file": item.file, "line": item.line, "code": item.code}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from opdiff._findings import SIDES, Confirmation, Drift, Finding, Metrics, Outcome, Side, Unpaired
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.wording import distinguished, number, percent
+from opdiff._report.compiled import compiled_facts
 from opdiff._report.remedies import remedy
 from opdiff._report.text import counted, paragraph, printable, table
 from opdiff._trace import Frame
@@ -104,6 +105,7 @@ def _explanation(finding: Finding, confirmation: Confirmation | None) -> list[st
     lines = paragraph(finding.message)
     if finding.metrics and finding.cause != "kernel":
         lines += paragraph(_between_sides(finding.metrics))
+    lines += compiled_facts(finding)
     if finding.count > 1:
         spread = f", in {len(finding.modules)} modules" if len(finding.modules) > 1 else ""
         where = "" if finding.cause == "random" else " at this line"
@@ -195,7 +197,10 @@ def _next(culprit: Finding, context: Context) -> list[str]:
     if culprit.side not in context.traces:
         return []
     command = ["show", str(context.traces[culprit.side]), "--op", str(culprit.index)]
-    if culprit.cause == "kernel" and len(context.traces) == 2:
+    is_reproducible = culprit.cause == "kernel" or (
+        culprit.cause == "compiler" and "fused_ops" in culprit.details
+    )
+    if is_reproducible and len(context.traces) == 2:
         command = ["repro", *map(str, context.traces.values()), "-o", "repro.py"]
     return [printable(f"  Next: opdiff {shlex.join(command)}")]
 

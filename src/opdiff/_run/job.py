@@ -9,10 +9,11 @@ from typing import Any
 from opdiff._capture.recording import Recording
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
+from opdiff._run.compiling import Compiling
 from opdiff._run.correction import Corrector, Plan
 from opdiff._run.loading import Function, describe_error, load
-from opdiff._run.models import build_for, record_pass
-from opdiff._run.scripts import Script, record_script
+from opdiff._run.models import Built, build_for, record_pass
+from opdiff._run.scripts import Script, on_target, record_script
 from opdiff._run.sending import unpack
 
 Program = Callable[[], Any] | Function | Script
@@ -33,6 +34,7 @@ class Job:
     imports: tuple[str, ...] = ()
     plan: Plan | None = None
     level: str = "full"
+    compiling: Compiling = Compiling()  # noqa: RUF009
 
     def record(self) -> int | str | None:
         """In this process. Returns the program's exit status."""
@@ -42,20 +44,40 @@ class Job:
             self.trace, self.overwrite, Corrector(self.plan) if self.plan else None, self.level
         )
         status = None
-        if isinstance(self.program, Script):
-            status = record_script(self.program, recording, self.target)
-        else:
-            self._record_model(recording)
+        with self.compiling.applied(self.target):
+            if isinstance(self.program, Script):
+                status = record_script(self.program, recording, self.target)
+            else:
+                self._record_model(recording)
         if recording.failure:
             raise OpdiffError(
                 f"{self.trace} is incomplete: {recording.failure}. Its finished steps are readable."
             )
         return status
 
-    def _record_model(self, recording: Recording) -> None:
+    def run_unrecorded(self) -> None:
+        """As `record` runs it, but forward only."""
+        assert self.target is not None
+        for name in self.imports:
+            load(name)
+        with self.compiling.applied(self.target):
+            if isinstance(self.program, Script):
+                with on_target(self.target):
+                    self.program.run()
+                return
+            built = self.build()
+            with self.target.settings(), self.target.autocast():
+                built()
+
+    def build(self) -> Built:
         assert self.target is not None and not isinstance(self.program, Script)
         build = self.program.resolve() if isinstance(self.program, Function) else self.program
         built = build_for(build, self.target)
+        return built._replace(compiled=self.compiling.compile(built.model, self.target))
+
+    def _record_model(self, recording: Recording) -> None:
+        assert self.target is not None
+        built = self.build()
         try:
             record_pass(built, self.target, recording, self.backward, self.cotangent)
         except OpdiffError:

@@ -26,6 +26,10 @@ class Built(NamedTuple):
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    compiled: Callable[..., Any] | None = None
+
+    def __call__(self) -> Any:
+        return (self.model if self.compiled is None else self.compiled)(*self.args, **self.kwargs)
 
 
 def check_cotangent(cotangent: str, backward: bool) -> None:
@@ -110,8 +114,9 @@ def record_pass(
         recorder = recorder_of(recording)
         recorder.note("environment", {"target": str(target)})
         recorder.label(inputs)
+        recorder.expects_graphs = target.backend is not None
         with target.autocast():
-            output = built.model(*built.args, **built.kwargs)
+            output = built()
         recorder.add_results("output", "", output, thread=0)
         if not backward:
             return
@@ -120,8 +125,10 @@ def record_pass(
             (loss.sum() if loss.dim() else loss).backward()
             return
         tensors = _differentiable(output)
-        _weighted_sum(tensors, cotangent).backward(retain_graph=cotangent == "ones")
-        if cotangent == "ones" and _gradient_vanishes(built, tensors):
+        # A compiled backward pass that keeps its graph is generated differently.
+        probes = cotangent == "ones" and not recorder.graph_calls
+        _weighted_sum(tensors, cotangent).backward(retain_graph=probes)
+        if probes and _gradient_vanishes(built, tensors):
             text = (
                 "The sum of the outputs has a gradient of zero, as after a softmax, so the "
                 "backward pass carries only noise. Test it with --cotangent random."
@@ -155,7 +162,7 @@ def _gradient_vanishes(built: Built, outputs: list[Tensor]) -> bool:
     """Whether most gradients are negligible beside those that a random cotangent gives."""
     model = getattr(built.model, "__self__", built.model)
     candidates = [
-        *tree_leaves(built[1:]),
+        *tree_leaves((built.args, built.kwargs)),
         *(model.parameters() if isinstance(model, nn.Module) else ()),
     ]
     leaves = [t for t in candidates if isinstance(t, Tensor) and t.grad is not None]

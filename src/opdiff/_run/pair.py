@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,18 +15,22 @@ from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES, Confirmation, Finding, Side
 from opdiff._judge import Progress
 from opdiff._judge.metrics import Tolerance
+from opdiff._narrow.conclusion import SECONDS, lead_from, sharpened
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report
 from opdiff._report.comparing import compare_files, no_progress
+from opdiff._report.report import replace_culprit
 from opdiff._run import confirming
+from opdiff._run.compiling import Compiling, mistraced
 from opdiff._run.job import Job, Program
 from opdiff._run.loading import as_function
 from opdiff._run.models import check_cotangent
+from opdiff._run.narrowing import narrow
+from opdiff._run.processes import start_worker
 from opdiff._run.scripts import Script
 from opdiff._run.sending import pack
+from opdiff._trace import Trace
 from opdiff._trace.writer import check_destination
-
-_STANDARD_ERROR = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,8 @@ class Options:
     overwrite: bool = False
     confirm: bool = False
     imports: tuple[str, ...] = ()
+    compiling: Compiling = Compiling()  # noqa: RUF009
+    narrow_seconds: float = SECONDS
 
 
 def run(
@@ -54,6 +58,9 @@ def run(
     keep: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     confirm: bool = False,
+    compile_mode: str | None = None,
+    dynamic: bool = False,
+    narrow_seconds: float = SECONDS,
 ) -> Report:
     """Run one model on two targets, each in a fresh process, and compare.
 
@@ -67,12 +74,17 @@ def run(
         keep: a folder for both traces. Without it, they are kept only if the runs do not match.
         overwrite: replace traces that are already in `keep`.
         confirm: rerun with only the culprit corrected, to see whether the divergence goes.
+        compile_mode: `torch.compile`'s mode, for a target with `+inductor`.
+        dynamic: compile with dynamic shapes.
+        narrow_seconds: how long to recompile pieces of a wrong graph. With 0, the finding is the
+            first wrong buffer.
 
     Example:
         report = opdiff.run(lambda: (nn.GELU(), (torch.randn(8),)), "cpu+fp64", "cpu")
     """
     folder = None if keep is None else Path(keep)
-    options = Options(backward, cotangent, Tolerance(rtol, atol), folder, overwrite, confirm)
+    settings = backward, cotangent, Tolerance(rtol, atol), folder, overwrite, confirm, ()
+    options = Options(*settings, Compiling(compile_mode, dynamic or None), narrow_seconds)
     program = build if callable(build) else find_program(os.fspath(build), ())
     return run_program(program, reference, candidate, options, no_progress)
 
@@ -104,6 +116,9 @@ def run_program(
 ) -> Report:
     check_tolerances(*options.tolerance)
     targets = dict(zip(SIDES, map(parse_target, (reference, candidate)), strict=True))
+    options.compiling.check(list(targets.values()), isinstance(program, Script))
+    if not (isinstance(options.narrow_seconds, int | float) and 0 <= options.narrow_seconds < 1e9):
+        raise OpdiffError(f"Give narrowing 0 or more seconds, not {options.narrow_seconds!r}.")
     for side, target in targets.items():
         check_program(program, target, options.backward, options.cotangent)
         if options.keep:
@@ -111,7 +126,10 @@ def run_program(
     folder = options.keep or Path(tempfile.mkdtemp(prefix="opdiff-"))
     traces = {side: folder / f"{side}.h5" for side in SIDES}
     settings = options.overwrite, options.backward, options.cotangent, options.imports
-    jobs = {side: Job(program, targets[side], traces[side].absolute(), *settings) for side in SIDES}
+    jobs = {
+        side: Job(program, targets[side], traces[side].absolute(), *settings, compiling=compiling)
+        for side, compiling in options.compiling.by_side(targets).items()
+    }
     report = None
     try:
         # A target that may well be absent goes first, so that its error comes first.
@@ -119,6 +137,7 @@ def run_program(
         report = compare_files(
             traces["reference"], traces["candidate"], options.tolerance, progress
         )
+        _sharpen(report, jobs, options.narrow_seconds, progress)
         if options.confirm and report.culprit:
             report.confirmation = _confirm(report.culprit, jobs, options.tolerance, progress)
         return report
@@ -134,6 +153,18 @@ def _is_present(target: Target | None) -> bool:
         return target is None or bool(target.device())
     except OpdiffError:
         return False
+
+
+def _sharpen(report: Report, jobs: dict[Side, Job], seconds: float, progress: Progress) -> None:
+    """Says more of a compiled culprit than two traces can."""
+    if (culprit := report.culprit) is None:
+        return
+    if culprit.cause == "compiler" and seconds:
+        with Trace(jobs[culprit.side].trace) as trace:
+            found = narrow(jobs[culprit.side], lead_from(culprit, trace), seconds, progress)
+            replace_culprit(report, sharpened(culprit, found, trace))
+    elif traced := mistraced(culprit, {side: job.target for side, job in jobs.items()}):
+        replace_culprit(report, traced)
 
 
 def _confirm(
@@ -155,7 +186,7 @@ def _record(jobs: list[Job]) -> None:
     """The processes start together, to import torch in parallel, but take turns on the device."""
     messages = [pack(job, job.program) for job in jobs]
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(_worker()) for _ in jobs]
+        workers = [stack.enter_context(start_worker()) for _ in jobs]
         for job, message, (process, complaint) in zip(jobs, messages, workers, strict=True):
             process.communicate(message)
             if complaint.exists():
@@ -165,20 +196,3 @@ def _record(jobs: list[Job]) -> None:
                     f"The process for {job.target} ended with status {process.returncode} "
                     "before it recorded anything."
                 )
-
-
-@contextlib.contextmanager
-def _worker() -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
-        complaint = Path(folder, "error.txt")
-        # -P keeps a user's `random.py` from shadowing the library's while torch is imported.
-        command = [sys.executable, "-P", "-m", "opdiff._run.worker", str(complaint)]
-        # Sets must iterate alike on both sides, and prints must not mix with the report.
-        environment = {"PYTHONHASHSEED": "0"} | dict(os.environ)
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=_STANDARD_ERROR, env=environment
-        ) as process:
-            try:
-                yield process, complaint
-            finally:
-                process.kill()

@@ -5,6 +5,7 @@ import importlib.util
 import runpy
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -57,19 +58,26 @@ class Script:
             raise
 
 
+@contextlib.contextmanager
+def on_target(target: Target) -> Iterator[None]:
+    seed_everything()
+    with target.settings(), target.autocast():
+        if (device := target.device()).type != "cpu":
+            torch.set_default_device(device)
+        yield
+
+
 def record_script(script: Script, recording: Recording, target: Target | None) -> int | str | None:
     """Returns what the script would have given to `sys.exit`."""
-    device = target.device() if target else None
+    if target:
+        target.device()
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(recording)
-            if target and device:
-                seed_everything()
+            if target:
+                recorder_of(recording).expects_graphs = target.backend is not None
                 recorder_of(recording).note("environment", {"target": str(target)})
-                stack.enter_context(target.settings())
-                stack.enter_context(target.autocast())
-                if device.type != "cpu":
-                    torch.set_default_device(device)
+                stack.enter_context(on_target(target))
             earlier = set(threading.enumerate())
             script.run()
             _finish_threads(earlier)

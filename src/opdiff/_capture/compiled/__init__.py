@@ -1,0 +1,1 @@
+"""Every hook into torch's compiler stack. `docs/compiled.md` says what they are for."""

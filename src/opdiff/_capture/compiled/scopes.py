@@ -1,0 +1,145 @@
+"""Writes the records of one call of a graph, each at its node's own line and module."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from opdiff._capture.compiled import inductor
+from opdiff._capture.compiled.graphs import Graph, all_nodes
+from opdiff._capture.compiled.origins import Origin, module_at, origin_of, running_origin
+from opdiff._capture.kernels import run_kernel
+from opdiff._capture.mode import RecordingMode, is_tracing, pushed
+from opdiff._capture.modules import ModulePath
+from opdiff._capture.places import Position, Scope
+from opdiff._capture.signatures import signature_of
+from opdiff._capture.values import skip_reason
+from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS, UNSEEN_GRAPH
+from opdiff._trace.schema import NONE
+
+_AROUND_A_GRAPH = ("opdiff.", "torch._dynamo.eval_frame", "torch._dynamo.output_graph")
+
+
+def _compiled_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_AROUND_A_GRAPH):
+        frame = frame.f_back
+    return frame
+
+
+class _TappingMode(TorchDispatchMode):
+    """Sees the buffers of a backend whose graphs still call aten ops, as `aot_eager`'s do."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, listener: Callable[[inductor.Buffer, Tensor], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._listener = listener
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if is_tracing() or (signature := signature_of(func)) is None:
+            return func(*args, **(kwargs or {}))
+        result = run_kernel(func, args, kwargs or {})
+        if not (signature.views or signature.allocates) and (origin := running_origin()):
+            buffer = inductor.Buffer(origin.node, origin._replace(target=signature.name))
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, Tensor):
+                    self._listener(buffer._replace(kernel=signature.name), tensor)
+        return result
+
+
+class CallRecords:
+    """Make it inside the forward call. It serves that call's backward passes too."""
+
+    def __init__(self, mode: RecordingMode, graph: Graph) -> None:
+        self.recorder, self.thread, self.graph = mode.recorder, mode.thread, graph
+        self.parent = NONE
+        frame = _compiled_frame()
+        self._caller = self.recorder.stack_at(frame.f_back)
+        self._positions: dict[Origin, Position] = {}
+        self._modules = self._find_modules(frame)
+
+    def _find_modules(self, frame: FrameType) -> dict[tuple[str, ...], ModulePath]:
+        """Now, since one graph may serve many blocks of a model, and the frame says which."""
+        variables = {"L": frame.f_locals, "G": frame.f_globals}
+        nodes = (node for node in all_nodes(self.graph.module) if node.op.startswith("call"))
+        found = {}
+        for paths in dict.fromkeys([(), *(origin_of(node).modules for node in nodes)]):
+            modules = [module_at(path, variables) for path in paths]
+            found[paths] = self.recorder.path_inside([m for m in modules if m is not None])
+        return found
+
+    def continued_in(self, mode: RecordingMode) -> "CallRecords":
+        """For a backward pass in another recording than its forward pass."""
+        return CallRecords(mode, self.graph)
+
+    def _position(self, origin: Origin | None) -> Position | None:
+        if origin is not None and origin not in self._positions:
+            stack = self.recorder.stack_under(self._caller, origin.frames, origin[:2])
+            module = self._modules.get(origin.modules, self._modules[()])
+            self._positions[origin] = Position(stack, module)
+        return origin and self._positions[origin]
+
+    def _write(self, name: str, arguments: dict[str, Any], *outputs: list[Tensor]) -> int:
+        scope = Scope(self.parent, lambda: None)
+        return self.recorder.add_compiled(name, self.thread, scope, arguments, *outputs)
+
+    def begin(self, inputs: Sequence[Any], **facts: Any) -> None:
+        graph, self.parent = self.graph, NONE
+        described = {"graph": graph.number, "backend": graph.name, "options": graph.options}
+        self.parent = self._write(GRAPH_CALL, {"inputs": inputs, **described, **facts})
+
+    def twin(self, *, is_forward: bool) -> contextlib.AbstractContextManager[None]:
+        """Records the eager twin's ops. In backward, autograd knows where each one belongs."""
+        position = (lambda: self._position(running_origin())) if is_forward else (lambda: None)
+        return pushed(RecordingMode(self.recorder, self.thread, Scope(self.parent, position)))
+
+    def start_tapping(self) -> inductor.Listener | None:
+        """Not a context manager, since no hook runs after an autograd node that raises."""
+        outer = inductor.thread.listener
+        if self.graph.uses_inductor:
+            inductor.thread.listener = self._copy_buffer if self.recorder.level == "full" else None
+        elif self.graph.name != "cudagraphs":
+            torch._C._push_on_torch_dispatch_stack(_TappingMode(self._buffer))
+        return outer
+
+    def stop_tapping(self, outer: inductor.Listener | None) -> None:
+        inductor.thread.listener = outer
+        if not self.graph.uses_inductor and self.graph.name != "cudagraphs":
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def _copy_buffer(self, buffer: inductor.Buffer, tensor: Tensor) -> None:
+        """It may be a small part of a pool, whose other bytes are garbage."""
+        self._buffer(buffer, tensor.detach().clone())
+
+    def _buffer(self, buffer: inductor.Buffer, tensor: Tensor) -> None:
+        if skip_reason(tensor) or not tensor.numel():
+            return
+        facts = {"name": buffer.name, "op": buffer.origin.target, "kernel": buffer.kernel}
+        if buffer.source:
+            facts["source"] = self.recorder.note_kernel(buffer.source)
+        scope = Scope(self.parent, lambda: self._position(buffer.origin))
+        self.recorder.add_compiled(GRAPH_BUFFER, self.thread, scope, facts, [tensor])
+
+    def end(
+        self, twins: list[Tensor], results: list[Tensor], kept: list[Tensor], **facts: Any
+    ) -> None:
+        """Each result against its twin. Those in `kept` are views of inputs that did not change."""
+        self._write(GRAPH_OUTPUTS, {"src": twins, **facts}, results, kept)
+
+    def end_unseen(
+        self, inputs: list[Tensor], results: list[Tensor], kept: list[Tensor], why: str
+    ) -> None:
+        self._write(UNSEEN_GRAPH, {"inputs": inputs, "why": why}, results, kept)
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(items) if isinstance(leaf, torch.Tensor)]

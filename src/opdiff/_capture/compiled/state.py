@@ -1,0 +1,94 @@
+"""Lets a graph run an extra time without a trace of it: on copies, and with the RNG put back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    tensor = torch.empty(0, dtype=like.dtype, device=like.device)
+    tensor.set_(storage, like.storage_offset(), like.size(), like.stride())  # type: ignore[call-overload]
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+class _Computed(torch.autograd.Function):
+    """The same memory as a leaf, which unlike the leaf may be written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return _over(leaf.untyped_storage(), leaf)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+class Copies:
+    """Copies that keep strides and share memory as their originals do."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def __call__(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            members = [self(member) for member in item]
+            return type(item)(*members) if hasattr(item, "_fields") else type(item)(members)
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in self._tensors:
+            storage = item.untyped_storage()
+            if storage._cdata not in self._storages:
+                self._storages[storage._cdata] = storage, storage.clone()
+            leaf = copy = _over(self._storages[storage._cdata][1], item)
+            leaf.requires_grad_(item.requires_grad)
+            if not item.is_leaf:
+                with torch.enable_grad():
+                    copy = _Computed.apply(leaf)
+            self._tensors[id(item)] = item, copy, leaf
+        return self._tensors[id(item)][1]
+
+    def leaf(self, original: Tensor) -> Tensor:
+        """Where the gradient of the original's copy ends up."""
+        return self._tensors[id(original)][2]
+
+
+class RandomState:
+    """The generators of the CPU and of these devices, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.devices = {d for d in devices if hasattr(getattr(torch, d.type, 0), "get_rng_state")}
+        self._cpu = torch.get_rng_state()
+        self._others = {d: getattr(torch, d.type).get_rng_state(d) for d in self.devices}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            getattr(torch, device.type).set_rng_state(state, device)
+
+    def is_current(self) -> bool:
+        now = RandomState(self.devices)
+        same = (torch.equal(state, now._others[d]) for d, state in self._others.items())
+        return torch.equal(self._cpu, now._cpu) and all(same)
+
+
+@contextlib.contextmanager
+def without_effect(devices: Iterable[torch.device]) -> Iterator[None]:
+    """A graph may draw random numbers, switch gradients off, or save tensors through a hook."""
+    random = RandomState(devices)
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.restore)
+        stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        stack.enter_context(torch._C._PreserveDispatchKeyGuard())  # type: ignore[attr-defined]
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+        yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,1 @@
+"""Holds compiled code to its eager twin. `docs/compiled.md` gives the method."""
