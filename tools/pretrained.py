@@ -42,16 +42,18 @@ MODELS = {
     "dinov2": ("facebook/dinov2-small", _image),
     "wav2vec2": ("facebook/wav2vec2-base-960h", _speech),
 }
+# Only for the benchmark of compiled code.
+CHECKPOINTS = MODELS | {"resnet-18": ("microsoft/resnet-18", _image)}
 
 
 @functools.lru_cache(2)
 def _load(key, attention, layers):
-    options = {} if key == "resnet-50" else {"attn_implementation": attention}
-    if layers and key != "resnet-50":
+    options = {} if key.startswith("resnet") else {"attn_implementation": attention}
+    if layers and not key.startswith("resnet"):
         options["num_layers" if key == "t5" else "num_hidden_layers"] = layers
     loader = transformers.T5EncoderModel if key == "t5" else transformers.AutoModel
     torch.manual_seed(0)  # for the few weights that a checkpoint lacks
-    model = loader.from_pretrained(MODELS[key][0], dtype=torch.float32, **options).eval()
+    model = loader.from_pretrained(CHECKPOINTS[key][0], dtype=torch.float32, **options).eval()
     if layers and model.main_input_name == "input_ids":
         model.resize_token_embeddings(VOCABULARY_USED)
     return model
@@ -63,7 +65,7 @@ def builder(key, attention="eager", layers=None, seed=1):
     def build():
         model = copy.deepcopy(_load(key, attention, layers))
         torch.manual_seed(seed)
-        return model, (), MODELS[key][1]()
+        return model, (), CHECKPOINTS[key][1]()
 
     return build
 

@@ -116,12 +116,6 @@ def test_nothing_is_lost_to_a_refused_recording(cli, script):
     assert cli("record", "-o", "t.h5", "--overwrite", script).returncode == 0
 
 
-def test_script_that_compiles_is_refused_even_if_it_swallows_the_error(cli):
-    lines = "import torch", "try: torch.compile(torch.sin)(torch.ones(2))", "except Exception: pass"
-    Path("s.py").write_text("\n".join(lines))
-    refused(cli("record", "-o", "t.h5", "s.py"), "torch.compile")
-
-
 @pytest.mark.parametrize(
     ("target", "words"),
     [
@@ -132,7 +126,7 @@ def test_script_that_compiles_is_refused_even_if_it_swallows_the_error(cli):
         ("fp64", "Did you mean cpu+fp64?"),
         ("cuda:63", "cuda:63 is not available"),
         ("cpu+fp16+bf16", "both bf16 and fp16"),
-        ("cpu+inductor", "torch.compile"),
+        ("cpu+inductor+aot_eager", "both inductor and aot_eager"),
     ],
 )
 def test_bad_target_is_refused(cli, target, words):

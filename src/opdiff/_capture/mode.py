@@ -13,19 +13,23 @@ from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import signature_of
 
 
-class RecordingMode(TorchDispatchMode):
-    supports_higher_order_operators = True
+class QuietMode(TorchDispatchMode):
+    """A mode that leaves the compiler and higher-order ops working."""
 
-    def __init__(self, recorder: Recorder, thread: int, scope: Scope | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
-        self.thread = thread
-        self.scope = scope
+    supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         # Otherwise torch.compile would silently run eagerly, and `cond` would fail.
         return True
+
+
+class RecordingMode(QuietMode):
+    def __init__(self, recorder: Recorder, thread: int, scope: Scope | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder = recorder
+        self.thread = thread
+        self.scope = scope
 
     def __torch_dispatch__(
         self,

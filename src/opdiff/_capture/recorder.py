@@ -120,7 +120,7 @@ class Recorder:
         results: Sequence[torch.Tensor] = (),
         kept: Sequence[torch.Tensor] = (),
     ) -> int:
-        """A record of compiled code, which wrote all `results` but the `kept`. Returns its index."""
+        """A record of compiled code, which wrote all `results` but `kept`. Returns its index."""
         with self._bookkeeping():
             if not self.is_open:
                 return schema.NONE

@@ -13,7 +13,7 @@ from opdiff._judge.compiled.findings import listed
 from opdiff._narrow.misreading import misreadings
 from opdiff._narrow.search import OutOfTime, Search
 from opdiff._narrow.staging import find_stage
-from opdiff._narrow.trials import Symptom
+from opdiff._narrow.trials import Symptom, kind_of
 from opdiff._ops import traits
 from opdiff._ops.graphs import OpKey, keys_of, node_of
 from opdiff._trace import Trace
@@ -51,7 +51,7 @@ class Conclusion:
 def lead_from(finding: Finding, trace: Trace) -> Lead:
     details = finding.details
     nodes = tuple(op["node"] for op in details["fused_ops"] if op["node"])
-    symptom = Symptom(finding.phase == "backward", "removed_cast" in details)
+    symptom = Symptom(finding.phase == "backward", kind_of(finding))
     return Lead(details["graph"], details["call"], nodes, node_of(trace[finding.index]), symptom)
 
 
@@ -62,7 +62,8 @@ def conclude(
     found, start = Conclusion(), time.monotonic()
     search.deadline = start + _FOR_SHRINKING * seconds
     try:
-        search.shrink(lead.suspects, lead.likeliest)
+        search.find(lead.suspects, [lead.likeliest] if lead.likeliest else [])
+        search.shrink()
         found.is_minimal = True
     except OutOfTime:
         found.is_out_of_time = True
@@ -77,7 +78,7 @@ def conclude(
         found.stage, found.pass_name = find_stage(search, failure) or (None, None)
     found.compiles = search.compiles
     keep(found)
-    is_forward_value = failure.culprit.phase != "backward" and not lead.symptom.is_removed_cast
+    is_forward_value = failure.culprit.phase != "backward" and lead.symptom.kind == "value"
     if len(found.nodes) > 1 and is_forward_value:
         match misreadings(failure, max(search.deadline, time.monotonic() + seconds / 20)):
             case [only]:

@@ -1,6 +1,6 @@
 """Where a rewrite replaces several nodes at once, finds the one that it got wrong.
 
-If one small change to one node makes eager give the compiled answer, the compiler misread that node.
+If one small change to one node makes eager give the compiled answer, that node was misread.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ from opdiff._narrow.trials import Failure
 _EXPLAINED = 0.1  # of the distance between eager and compiled
 _MOST_ORDERS = 120
 _FITTING_STEPS = 6
+_LEFT_OUT, _WIDENED = "were left out", "gave its result in a wider dtype"
 _OTHER_VALUES: dict[type, Any] = {bool: (False, True), int: range(-2, 4), float: (0.0, 1.0)}
+
+Edit = dict[int, Any] | str  # other values for some leaves of the arguments, or one of the above
 
 
 class Misreading(NamedTuple):
@@ -32,33 +35,37 @@ class Misreading(NamedTuple):
 
 
 class _Edited(fx.Interpreter):
-    """`changes` replaces leaves of one node's arguments. None leaves the node out."""
-
-    def __init__(self, module: fx.GraphModule, node: fx.Node, changes: dict[int, Any] | None):
+    def __init__(self, module: fx.GraphModule, node: fx.Node, changes: Edit):
         super().__init__(module)
         self._node, self._changes = node, changes
 
     def run_node(self, n: fx.Node) -> Any:
         if n is not self._node:
             return super().run_node(n)
-        if self._changes is None:
+        if self._changes == _LEFT_OUT:
             return self.env[n.all_input_nodes[0]]
+        if isinstance(self._changes, str):
+            result = super().run_node(n)
+            return result.double() if result.is_floating_point() else result.long()
         leaves, spec = tree_flatten((n.args, dict(n.kwargs)))
         edited = spec.unflatten([self._changes.get(at, leaf) for at, leaf in enumerate(leaves)])
         args, kwargs = fx.node.map_arg(edited, self.env.__getitem__)
         return getattr(self, n.op)(n.target, args, kwargs)
 
 
-def _results(failure: Failure, node: fx.Node, changes: dict[int, Any] | None) -> list[Tensor]:
+def _against_compiled(
+    failure: Failure, node: fx.Node, changes: Edit
+) -> list[tuple[Tensor, Tensor]]:
     inputs = failure.piece.fresh_inputs()
     with without_effect({tensor.device for tensor in tensors_in(inputs)}):
         outputs = _Edited(failure.piece.module, node, changes).run(*inputs)
-    return [tensor.detach() for tensor in tensors_in([outputs, inputs])]
+    pairs = zip(tensors_in([outputs, inputs]), tensors_in(failure.results), strict=False)
+    return [(edited.detach(), compiled.detach()) for edited, compiled in pairs]
 
 
-def _distance(failure: Failure, node: fx.Node, changes: dict[int, Any] | None) -> float:
+def _distance(failure: Failure, node: fx.Node, changes: Edit) -> float:
     with contextlib.suppress(Exception):  # most edits are no valid calls
-        pairs = list(zip(_results(failure, node, changes), failure.results, strict=True))
+        pairs = _against_compiled(failure, node, changes)
         if all(a.shape == b.shape for a, b in pairs):
             return max(gap(a.cpu(), b.cpu()) for a, b in pairs)
     return math.inf
@@ -68,7 +75,7 @@ def _fitted(failure: Failure, node: fx.Node, at: int, start: float) -> float:
     """The value of a float argument that brings eager nearest to compiled, by Gauss-Newton."""
 
     def residual(value: float) -> Tensor:
-        pairs = zip(_results(failure, node, {at: value}), failure.results, strict=True)
+        pairs = _against_compiled(failure, node, {at: value})
         errors = [differences(got.cpu(), want.cpu())[2].flatten().real for want, got in pairs]
         return torch.cat(errors)
 
@@ -81,10 +88,9 @@ def _fitted(failure: Failure, node: fx.Node, at: int, start: float) -> float:
     return value
 
 
-def _edits(failure: Failure, node: fx.Node) -> Iterator[dict[int, Any] | None]:
+def _edits(failure: Failure, node: fx.Node) -> Iterator[Edit]:
     leaves = tree_flatten((node.args, dict(node.kwargs)))[0]
-    if node.all_input_nodes:
-        yield None
+    yield from (_LEFT_OUT, _WIDENED)
     places = [at for at, leaf in enumerate(leaves) if type(leaf) is int]
     orders = itertools.permutations(leaves[at] for at in places)
     yield from (
@@ -96,9 +102,9 @@ def _edits(failure: Failure, node: fx.Node) -> Iterator[dict[int, Any] | None]:
             yield {at: _fitted(failure, node, at, leaf)}
 
 
-def _describe(node: fx.Node, changes: dict[int, Any] | None) -> str:
-    if changes is None:
-        return "were left out"
+def _describe(node: fx.Node, changes: Edit) -> str:
+    if isinstance(changes, str):
+        return changes
     leaves = tree_flatten((node.args, dict(node.kwargs)))[0]
     before, after = ([leaves[at] for at in changes], list(changes.values()))
     shown = [

@@ -43,11 +43,14 @@ class Search:
         self.compiles += 1
         return attempt(piece, backend, self.symptom)
 
-    def shrink(self, suspects: Collection[str], likeliest: str | None) -> None:
+    def find(self, suspects: Collection[str], likeliest: list[str]) -> None:
         """Raises `OutOfTime`. `best` stays None if not even the whole graph fails on its own."""
-        starts = ([likeliest] if likeliest else [], *self._neighbourhoods(suspects))
-        if not any(map(self._fails, starts)):
-            return
+        for names in (likeliest, *self._neighbourhoods(suspects)):
+            if self._fails(names):
+                return
+
+    def shrink(self) -> None:
+        """Raises `OutOfTime`."""
         for from_the_end in (False, True):
             self._bisect(from_the_end)
         size = 0

@@ -2,11 +2,14 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from opdiff._capture.compiled.graphs import Backend
 from opdiff._capture.compiled.pieces import Piece, tapping
@@ -31,22 +34,32 @@ class Symptom:
     """What the whole graph showed, and a piece must show too."""
 
     in_backward: bool
-    is_removed_cast: bool
+    kind: Literal["value", "removed_cast", "aliasing"]
+
+
+def kind_of(finding: Finding) -> Literal["value", "removed_cast", "aliasing"]:
+    details = finding.details
+    return (
+        "removed_cast"
+        if "removed_cast" in details
+        else "aliasing"
+        if "aliasing" in details
+        else "value"
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """`results` are the compiled piece's outputs, and then its inputs as it left them."""
+    """`results` are those of the compiled piece, as `results_of` gives them."""
 
     piece: Piece
     finding: Finding
     culprit: OpKey
-    ops: list[OpKey]
-    results: list[Tensor]
+    results: list[Tensor | None]
     dispatched: frozenset[str]  # by the compiled code, where it still calls aten ops
 
 
-def cotangent(like: Tensor, place: int) -> Tensor:
+def _weights(like: Tensor, place: int) -> Tensor:
     generator = torch.Generator().manual_seed(place)
     return torch.randn(like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
 
@@ -59,9 +72,7 @@ def attempt(piece: Piece, backend: Backend, symptom: Symptom) -> Failure | None:
         with warnings.catch_warnings(action="ignore"), tapping(), without_effect(devices):
             compiled = piece.compile(backend)
             with Recording(path, overwrite=False):
-                outputs = tensors_in(compiled(*inputs))
-                if symptom.in_backward:
-                    _differentiate([*outputs, *(t for t in tensors_in(inputs) if t._version)])
+                results = results_of(compiled, inputs, symptom)
         with Trace(path) as trace, plain_torch():
             finding = _first_finding(trace, symptom)
             if finding is None:
@@ -72,8 +83,7 @@ def attempt(piece: Piece, backend: Backend, symptom: Symptom) -> Failure | None:
                 piece,
                 finding,
                 keys.get(finding.index, next(reversed(keys.values()))),
-                list(keys.values()),
-                [tensor.detach() for tensor in (*outputs, *tensors_in(inputs))],
+                results,
                 frozenset(
                     traits.functional_name(str(op.arguments["kernel"]))
                     for op in trace
@@ -82,13 +92,28 @@ def attempt(piece: Piece, backend: Backend, symptom: Symptom) -> Failure | None:
             )
 
 
-def _differentiate(results: list[Tensor]) -> None:
-    ends = [tensor for tensor in results if tensor.grad_fn is not None]
-    with muted():
-        cotangents = [cotangent(end, place) for place, end in enumerate(ends)]
-    if ends:
+def results_of(
+    function: Callable[..., Any], inputs: list[Any], symptom: Symptom
+) -> list[Tensor | None]:
+    """The outputs, the inputs as they were left, and their gradients. As a reproducer gets them."""
+    tensors = tensors_in(inputs)
+    with muted():  # before the call, which may write to an input
+        edges = [(t.grad_fn, get_gradient_edge(t) if t.requires_grad else None) for t in tensors]
+    outputs = tensors_in(function(*inputs))
+    written = [t for t, edge in zip(tensors, edges, strict=True) if t.grad_fn is not edge[0]]
+    ends = [tensor for tensor in (*outputs, *written) if tensor.grad_fn is not None]
+    tracked = {at: edge for at, (_, edge) in enumerate(edges) if edge is not None}
+    gradients: dict[int, Tensor | None] = {}
+    if symptom.in_backward and ends and tracked:
+        with muted():
+            weights = [_weights(end, place) for place, end in enumerate(ends)]
         with torch.autocast(ends[0].device.type, enabled=False):
-            torch.autograd.backward(ends, cotangents)
+            found = torch.autograd.grad(ends, list(tracked.values()), weights, allow_unused=True)
+        gradients = dict(zip(tracked, found, strict=True))
+    with muted(), torch.no_grad():
+        for place, output in enumerate(outputs if symptom.kind == "aliasing" else ()):
+            output[(0,) * output.dim()] = 100 + place
+    return [*outputs, *tensors, *map(gradients.get, range(len(tensors)))]
 
 
 def _first_finding(trace: Trace, symptom: Symptom) -> Finding | None:
@@ -97,13 +122,8 @@ def _first_finding(trace: Trace, symptom: Symptom) -> Finding | None:
     for op in trace:
         if op.name == GRAPH_OUTPUTS:
             judge.judge(op)
+    if symptom.kind == "aliasing":
+        return judge.alias_before(None)
     # Cut out of a 16-bit model, any cast would look as if its rounding were wanted.
-    return next(
-        (
-            finding
-            for finding in ledger.findings()
-            if finding.cause == "compiler"
-            and ("removed_cast" in finding.details) == symptom.is_removed_cast
-        ),
-        None,
-    )
+    found = (each for each in ledger.findings() if each.cause == "compiler")
+    return next((each for each in found if kind_of(each) == symptom.kind), None)

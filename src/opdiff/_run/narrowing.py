@@ -42,9 +42,9 @@ class NarrowingJob:
         return (graph.number, 0) != (self.lead.graph, self.lead.call)
 
     def call(self, graph: Graph, compiled: dynamo.Compiled, arguments: Sequence[Any]) -> Any:
-        if (graph.number, graph.calls - 1) != (self.lead.graph, self.lead.call):
-            return compiled(*arguments)
-        self._narrow(graph, arguments)
+        if (graph.number, graph.calls - 1) == (self.lead.graph, self.lead.call):
+            self._narrow(graph, arguments)
+        return compiled(*arguments)
 
     def _narrow(self, graph: Graph, arguments: Sequence[Any]) -> NoReturn:
         """Inside the call, so under the program's own autocast, grad mode and settings."""

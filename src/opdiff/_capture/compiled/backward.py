@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdiff._capture import autograd
 from opdiff._capture.compiled.inductor import Listener
 from opdiff._capture.compiled.scopes import CallRecords, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
-from opdiff._capture.mode import active_mode, muted, swap_for_this_node
+from opdiff._capture.mode import QuietMode, active_mode, muted, swap_for_this_node
 
 Edge = tuple[int, int]  # a node's sequence number, and which of its inputs
 Gradients = Sequence[Tensor | None]
@@ -52,7 +51,7 @@ class Entries:
         return [found[number] for number in sorted(found)]
 
 
-class _AdditionMode(TorchDispatchMode):
+class _AdditionMode(QuietMode):
     """Sees autograd add what a node returns to the gradient that is already waiting."""
 
     def __init__(self, listener: Callable[[Tensor, Tensor], None]) -> None:
@@ -87,7 +86,7 @@ class BackwardPass:
         self._twin_at: dict[Edge, Tensor] = {}
         for result, twin_result in zip(results, twins, strict=False):
             if result.grad_fn is not None:
-                edge = result.grad_fn._sequence_nr(), result.output_nr  # type: ignore[attr-defined]
+                edge = result.grad_fn._sequence_nr(), result.output_nr
                 self._twin_at.setdefault(edge, twin_result)
         self._leaves: list[Tensor | None] = []
         for node, slot in compiled[0].next_functions if compiled and twin else ():
@@ -98,7 +97,7 @@ class BackwardPass:
         self._from_outside: dict[Edge, Tensor] = {}
         self._from_inside: set[Edge] = set()
         self._being_added: dict[int, Edge] = {}
-        self._mode: TorchDispatchMode | None = None
+        self._mode: QuietMode | None = None
         self._outer_listener: Listener | None = None
         self._twin_gradients: Gradients | None = None
         self._random_state: RandomState | None = None

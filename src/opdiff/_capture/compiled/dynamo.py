@@ -25,7 +25,7 @@ _EAGER_USERS_OF_COMPILE = ("torch._higher_order_ops.", "torch.nn.attention.flex_
 
 class Observer(Protocol):
     def is_watching(self) -> bool:
-        """Whether a compiled function that this thread calls now is of interest."""
+        """Whether a graph that this thread calls now is of interest."""
 
     def needs(self, graph: Graph) -> bool:
         """Whether it will ever call the compiled code. If not, nothing is compiled."""
@@ -79,12 +79,12 @@ def watching(
     tapping = threading.Lock()
 
     def watched_callback(callback: Any) -> Any:
-        chosen = choose_callback(callback)
-        if callback is None or chosen is None or not observer.is_watching():
+        chosen: Any = choose_callback(callback)
+        # Even where no one looks, as in a checkpoint's rerun, which must get the same graph.
+        if callback is None or chosen is None or _is_for_a_higher_order_op():
             return chosen
-        if _is_for_a_higher_order_op():
-            return chosen
-        on_entry(chosen is not False)  # False runs whatever is cached, and compiles nothing
+        if observer.is_watching():
+            on_entry(chosen is not False)  # False runs whatever is cached, and compiles nothing
         if chosen is False:
             return chosen
 
@@ -188,12 +188,12 @@ def eager_random_numbers() -> contextlib.AbstractContextManager[Any]:
     """Inductor calls eager's random ops, where it would otherwise fuse a generator of its own."""
     from torch._inductor import config
 
-    return config.patch(fallback_random=True)
+    return config.patch(fallback_random=True)  # type: ignore[no-any-return]
 
 
 def never_compile(function: Callable[..., Any]) -> None:
     """Dynamo may still inline it, but where it is called as a frame of its own, it just runs."""
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
     eval_frame.set_code_exec_strategy(function.__code__, skip)  # type: ignore[attr-defined]

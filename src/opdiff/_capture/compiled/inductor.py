@@ -55,9 +55,11 @@ class _Taps:
     def write(self, lowering: Any, scheduler: Any) -> None:
         """Called once the waiting buffers' kernels are launched, and before any is freed."""
         wrapper = lowering.wrapper_code
-        for buffer in {each.get_name(): each for each in self.waiting}.values():
+        real_names = scheduler.mutation_real_name
+        # Of several writes to one variable, only the last can still be seen.
+        latest = {real_names.get(b.get_name(), b.get_name()): b for b in self.waiting}
+        for variable, buffer in latest.items():
             name = buffer.get_name()
-            variable = scheduler.mutation_real_name.get(name, name)
             node = buffer.node.get_origin_node() or max(buffer.node.origins, default=None)
             is_gone = name in lowering.removed_buffers or variable in wrapper.freed
             if node is not None and not is_gone and variable.isidentifier():
@@ -114,7 +116,7 @@ def tapped() -> Iterator[None]:
         finally:
             thread.may_tap = True
         setattr(module, _TAP, taps)
-        taps.find_kernels(Path(module.__file__).read_text(encoding="utf-8"))
+        taps.find_kernels(Path(str(module.__file__)).read_text(encoding="utf-8"))
         return module
 
     def queue(node: Any) -> None:

@@ -82,15 +82,15 @@ class Piece:
 
 
 def _symbolic(mode: Any, node: fx.Node, item: Any) -> Any:
-    """With a symbol wherever Dynamo had one."""
+    """With a symbol wherever Dynamo had one, or everywhere if that is not known."""
     source = LocalSource(node.name)
     if not isinstance(item, Tensor):
         symbol = mode.shape_env.create_symbol(
             item, source, DimDynamic.DUCK, positive=item > 0 or None
         )
         return mode.shape_env.create_symintnode(symbol, hint=item, source=source)
-    traced = next(iter(example_tensors(node)), item)
-    sizes = [DimDynamic.STATIC if type(n) is int else DimDynamic.DUCK for n in traced.shape]
+    shape = next((traced.shape for traced in example_tensors(node)), [None] * item.dim())
+    sizes = [DimDynamic.STATIC if type(size) is int else DimDynamic.DUCK for size in shape]
     context: Any = StatelessSymbolicContext(dynamic_sizes=sizes)
     return mode.from_tensor(item, source=source, symbolic_context=context)
 

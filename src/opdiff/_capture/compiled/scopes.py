@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opdiff._capture.compiled import inductor
 from opdiff._capture.compiled.graphs import Graph, all_nodes
 from opdiff._capture.compiled.origins import Origin, module_at, origin_of, running_origin
 from opdiff._capture.kernels import run_kernel
-from opdiff._capture.mode import RecordingMode, is_tracing, pushed
+from opdiff._capture.mode import QuietMode, RecordingMode, is_tracing, pushed
 from opdiff._capture.modules import ModulePath
 from opdiff._capture.places import Position, Scope
 from opdiff._capture.signatures import signature_of
@@ -33,10 +32,8 @@ def _compiled_frame() -> FrameType:
     return frame
 
 
-class _TappingMode(TorchDispatchMode):
+class _TappingMode(QuietMode):
     """Sees the buffers of a backend whose graphs still call aten ops, as `aot_eager`'s do."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, listener: Callable[[inductor.Buffer, Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -49,10 +46,12 @@ class _TappingMode(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         result = run_kernel(func, args, kwargs or {})
         if not (signature.views or signature.allocates) and (origin := running_origin()):
-            buffer = inductor.Buffer(origin.node, origin._replace(target=signature.name))
+            if not origin.target.startswith("aten."):
+                origin = origin._replace(target=signature.name)
+            buffer = inductor.Buffer(origin.node, origin, signature.name)
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor):
-                    self._listener(buffer._replace(kernel=signature.name), tensor)
+                    self._listener(buffer, tensor)
         return result
 
 
@@ -63,7 +62,8 @@ class CallRecords:
         self.recorder, self.thread, self.graph = mode.recorder, mode.thread, graph
         self.parent = NONE
         frame = _compiled_frame()
-        self._caller = self.recorder.stack_at(frame.f_back)
+        # A node's own stack begins in that frame, if it has one.
+        self._callers = self.recorder.stack_at(frame), self.recorder.stack_at(frame.f_back)
         self._positions: dict[Origin, Position] = {}
         self._modules = self._find_modules(frame)
 
@@ -75,6 +75,8 @@ class CallRecords:
         for paths in dict.fromkeys([(), *(origin_of(node).modules for node in nodes)]):
             modules = [module_at(path, variables) for path in paths]
             found[paths] = self.recorder.path_inside([m for m in modules if m is not None])
+            if paths and "[" not in paths[-1]:  # not traced by Dynamo, and already a plain path
+                found[paths] = found[paths]._replace(path=paths[-1])
         return found
 
     def continued_in(self, mode: RecordingMode) -> "CallRecords":
@@ -83,7 +85,8 @@ class CallRecords:
 
     def _position(self, origin: Origin | None) -> Position | None:
         if origin is not None and origin not in self._positions:
-            stack = self.recorder.stack_under(self._caller, origin.frames, origin[:2])
+            caller = self._callers[bool(origin.frames)]
+            stack = self.recorder.stack_under(caller, origin.frames, origin[:2])
             module = self._modules.get(origin.modules, self._modules[()])
             self._positions[origin] = Position(stack, module)
         return origin and self._positions[origin]

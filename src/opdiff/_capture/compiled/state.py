@@ -10,7 +10,7 @@ from torch import Tensor
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     tensor = torch.empty(0, dtype=like.dtype, device=like.device)
-    tensor.set_(storage, like.storage_offset(), like.size(), like.stride())  # type: ignore[call-overload]
+    tensor.set_(storage, like.storage_offset(), like.size(), like.stride())
     torch._C._set_conj(tensor, like.is_conj())
     torch._C._set_neg(tensor, like.is_neg())
     return tensor
@@ -24,7 +24,7 @@ class _Computed(torch.autograd.Function):
         return _over(leaf.untyped_storage(), leaf)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 
@@ -39,6 +39,8 @@ class Copies:
         if isinstance(item, list | tuple):
             members = [self(member) for member in item]
             return type(item)(*members) if hasattr(item, "_fields") else type(item)(members)
+        if isinstance(item, dict):
+            return type(item)({key: self(member) for key, member in item.items()})
         if not isinstance(item, Tensor):
             return item
         if id(item) not in self._tensors:
@@ -49,7 +51,7 @@ class Copies:
             leaf.requires_grad_(item.requires_grad)
             if not item.is_leaf:
                 with torch.enable_grad():
-                    copy = _Computed.apply(leaf)
+                    copy = _Computed.apply(leaf)  # type: ignore[no-untyped-call]
             self._tensors[id(item)] = item, copy, leaf
         return self._tensors[id(item)][1]
 
@@ -84,7 +86,7 @@ def without_effect(devices: Iterable[torch.device]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(random.restore)
         stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
-        stack.enter_context(torch._C._PreserveDispatchKeyGuard())  # type: ignore[attr-defined]
+        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
         yield

@@ -69,6 +69,7 @@ class Measured:
 
     sighting: Sighting
     parts: list[Part]
+    known: Known
     exact: Tensor
     errors: tuple[Size, Size]
     size: Size
@@ -102,7 +103,7 @@ def measure(sightings: Sequence[Sighting], parts: list[Part], known: Known) -> l
             error, size = apart(want, got)
         if error.length and not is_inexact(want.dtype) and _breaks_a_tie(sighting, parts, known):
             error = Size()
-        found.append(Measured(sighting, parts, want, (error, apart(eager, got)[0]), size))
+        found.append(Measured(sighting, parts, known, want, (error, apart(eager, got)[0]), size))
     return found
 
 
@@ -122,11 +123,13 @@ def _breaks_a_tie(sighting: Sighting, parts: list[Part], known: Known) -> bool:
     return torch.equal(left, right)
 
 
-def probe(measured: Sequence[Measured], known: Known, count: int) -> list[Measured]:
+def probe(measured: Sequence[Measured], count: int) -> list[Measured]:
     """Widen what is allowed by up to `count` probes. Returns those that are still wrong."""
     wrong = [each for each in measured if not each.is_right]
     while wrong and (number := wrong[0].probes + 1) <= count:
-        noisy = Probe(known, number).values(wrong[0].parts, [m.sighting.twin for m in wrong])
+        noisy = Probe(wrong[0].known, number).values(
+            wrong[0].parts, [m.sighting.twin for m in wrong]
+        )
         for each, tensor in zip(wrong, noisy, strict=True):
             each.probes, each.noise = number, Size(*map(max, each.noise, _moved(each, tensor)))
         wrong = [each for each in wrong if not each.is_right]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opdiff._findings import Finding, Metrics
+from opdiff._judge.compiled.aliases import Alias
 from opdiff._judge.compiled.calls import Pass, Sighting, ops_of
 from opdiff._judge.compiled.casts import RemovedCast
 from opdiff._judge.compiled.inspection import Fault
@@ -68,9 +69,17 @@ def op_behind(flow: Dataflow, call: Pass, sighting: Sighting, ops: list[Op]) -> 
     return op
 
 
+def _as_library_calls(op: Op) -> tuple[str, str]:
+    return f"extern_kernels.{op.name.partition('.')[2]}", f"torch.ops.{op.name}.{op.overload}"
+
+
 def wrong_value(flow: Dataflow, call: Pass, fault: Fault) -> Finding:
     (twin, seen, record), ops = fault.sighting, ops_of(fault.parts)
     op = op_behind(flow, call, fault.sighting, ops)
+    if str(record.arguments.get("kernel")).endswith(_as_library_calls(op)):
+        # Eager calls that same kernel, so what was fed to it is likelier to be wrong.
+        earlier = (o for o in reversed(ops) if o is not op and traits.role(o) == "compute")
+        op = next(earlier, op)
     details = details_of(flow, call, record, ops or [op])
     what = "a gradient" if call.forward != call.begin.index else "an output"
     what = f"buffer {details['buffer']}" if details["buffer"] else f"{what} of the graph"
@@ -112,6 +121,20 @@ def lost_cast(flow: Dataflow, call: Pass, removed: RemovedCast) -> Finding:
         f"{number(metrics.relative_l2)} in relative L2, which is more than rounding."
     )
     return Finding.at(cast, flow.side, "compiler", message, metrics=metrics, details=details)
+
+
+def changed_alias(flow: Dataflow, call: Pass, alias: Alias) -> Finding:
+    twin = alias.output.twin
+    made = twin.writer if alias.is_shared else twin.producer
+    op = flow.trace[made] if made in call.twin else op_behind(flow, call, alias.output, [])
+    details = details_of(flow, call, call.end, [op]) | {"aliasing": True}
+    other = f"`{alias.other.label}`" if alias.other.label else "another tensor"
+    how = "shares" if alias.is_shared else "does not share"
+    message = (
+        f"The {flow.side}'s compiled code ({details['backend']}) gives the right numbers here, but "
+        f"unlike eager's, its result {how} memory with {other}. A later write then goes astray."
+    )
+    return Finding.at(op, flow.side, "compiler", message, details=details)
 
 
 def other_draw(flow: Dataflow, op: Op) -> Finding:

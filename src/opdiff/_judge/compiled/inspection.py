@@ -112,14 +112,17 @@ class Inspection:
         seen = next(iter(buffer.output_values), None)
         if seen is None or seen.skipped:
             return None
-        rivals = [v for v in self._by_place[_place(buffer, seen)] if v.version not in self.known]
-        if not rivals:
+        if not (rivals := self._by_place[_place(buffer, seen)]):
             return None
-        ranked = zip(distances([seen], rivals)[0].tolist(), rivals, strict=True)
+        nearness: list[float] = distances([seen], rivals)[0].tolist()
+        ranked = zip(nearness, rivals, strict=True)
         sightings = [(distance, Sighting(twin, seen, buffer)) for distance, twin in ranked]
         fitting = [(d, s) for d, s in sightings if d < _RELATED or self.is_named_alike(s)]
-        # Among equals, such as a value and its copy, the later one accounts for more ops.
-        return min(reversed(fitting or sightings), key=lambda entry: entry[0])[1]
+        if not fitting:  # then it is a step towards the next value of its line
+            return next((s for _, s in sightings if s.twin.version not in self.known), None)
+        # Among equals, such as a value and its copy, one that is new and late accounts for more.
+        ranks = {s: (d, s.twin.version in self.known) for d, s in reversed(fitting)}
+        return min(ranks, key=ranks.__getitem__)
 
     def is_named_alike(self, sighting: Sighting) -> bool:
         writer = self.flow.writer(sighting.twin)
@@ -128,6 +131,13 @@ class Inspection:
 
     def parts_behind(self, *twins: Value) -> list[Part]:
         return region(self.flow, twins, self.twin, self.known)
+
+    def _measure(self, sightings: list[Sighting]) -> list[Measured]:
+        """Past any buffer that stood for these same values, which may have been an earlier step."""
+        twins = [sighting.twin for sighting in sightings]
+        own = {twin.version for twin in twins}
+        known = {version: found for version, found in self.known.items() if version not in own}
+        return measure(sightings, region(self.flow, twins, self.twin, known), known)
 
     def _accept(self, sighting: Sighting) -> None:
         self.known[sighting.twin.version] = sighting
@@ -141,14 +151,15 @@ class Inspection:
                 del self._suspects[suspect.sighting.twin.version]
             self._accept(sighting)
             return None
-        if len(parts) > _LONGEST_REGION:
+        earlier = self.known.get(sighting.twin.version)
+        if len(parts) > _LONGEST_REGION or (earlier and is_plainly_equal(earlier.seen, sighting)):
             return None
-        (measured,) = measure([sighting], parts, self.known)
+        (measured,) = self._measure([sighting])
         if wrong := self._confirmed_by(measured, call):
             return wrong
-        if probe([measured], self.known, QUICK):
-            earlier = self._suspects.get(sighting.twin.version)
-            if earlier is None or measured.errors[0] < earlier.errors[0]:
+        if probe([measured], QUICK):
+            rival = self._suspects.get(sighting.twin.version)
+            if rival is None or measured.errors[0] < rival.errors[0]:
                 self._suspects[sighting.twin.version] = measured
         else:
             self._accept(sighting)
@@ -170,9 +181,9 @@ class Inspection:
         for suspect in self._suspects_in(later.parts)[-_MOST_SUSPECTS:]:
             going_on = self._error_going_on_from(suspect, [later.sighting])
             is_confirmed = going_on < without / 2
-            if is_confirmed and not probe([suspect], self.known, THOROUGH):
+            if is_confirmed and not probe([suspect], THOROUGH):
                 self._accept(suspect.sighting)
-                later.errors = measure([later.sighting], later.parts, self.known)[0].errors
+                vars(later).update(vars(self._measure([later.sighting])[0]))
             elif is_confirmed and not self._is_undone_later(suspect, call):
                 return suspect
             elif is_confirmed or going_on > 2 * without:
@@ -190,7 +201,7 @@ class Inspection:
         return twin.shape == seen.shape and not (seen.skipped or self.why_not_judged(twin))
 
     def _output_inside(self, wrong: Measured, call: Pass) -> Fault | None:
-        """An input that the graph writes to is no buffer, yet may be where the fault first shows."""
+        """An input that the graph writes to is no buffer, yet the fault may first show in it."""
         fused = {part.op.index for part in wrong.parts} - {wrong.sighting.twin.writer}
         return self._wrong_output([s for s in call.outputs if s.twin.writer in fused])
 
@@ -206,12 +217,12 @@ class Inspection:
                     self.other_draw = self._first_draw
             elif not self._is_as_known(output):
                 doubtful.append(output)
-        parts = self.parts_behind(*(output.twin for output in doubtful))
-        wrong = probe(measure(doubtful, parts, self.known), self.known, THOROUGH)
+        wrong = probe(self._measure(doubtful), THOROUGH)
         if not wrong:
             return None
         first = min(wrong, key=lambda measured: measured.sighting.twin.version[1])
-        first.parts = self.parts_behind(first.sighting.twin)
+        others = {each.twin.version for each in doubtful} - {first.sighting.twin.version}
+        first.parts = region(self.flow, [first.sighting.twin], self.twin, {*first.known, *others})
         return self._earliest(first)
 
     def _is_as_known(self, output: Sighting) -> bool:
@@ -223,12 +234,12 @@ class Inspection:
     def _earliest(self, wrong: Measured) -> Fault:
         """Back to a buffer before it that was wrong too, although nothing could confirm that."""
         own = self._suspects.get(wrong.sighting.twin.version)
-        if own and own is not wrong and self.is_named_alike(own.sighting):
+        if own and self.is_named_alike(own.sighting):
             wrong = own
         while earlier := [
             s for s in self._suspects_in(wrong.parts) if self.is_named_alike(s.sighting)
         ]:
-            if not probe(earlier[:1], self.known, THOROUGH):
+            if not probe(earlier[:1], THOROUGH):
                 del self._suspects[earlier[0].sighting.twin.version]
             elif earlier[0] is wrong:
                 break

@@ -6,6 +6,7 @@ from collections import Counter
 from opdiff._findings import Finding
 from opdiff._judge import explanations
 from opdiff._judge.compiled import findings
+from opdiff._judge.compiled.aliases import Alias, changed_aliases, is_written_by
 from opdiff._judge.compiled.calls import Pass, Sighting, ops_of, pass_ending_at
 from opdiff._judge.compiled.casts import removed_cast
 from opdiff._judge.compiled.inspection import Fault, Inspection
@@ -19,6 +20,7 @@ from opdiff._trace import Op
 from opdiff._trace.model import GRAPH_OUTPUTS
 
 _AWAITING_BACKWARD = 4096  # forward passes
+_RECENT_ALIASES = 16
 _CLEARLY_THE_SAME_VALUE = 0.3  # relative distance
 
 
@@ -29,6 +31,7 @@ class CompiledJudge:
         self._counts: Counter[str] = Counter()
         self._untapped: Counter[str] = Counter()
         self._keeps_float32 = False
+        self._aliases: list[tuple[Pass, Alias]] = []
 
     def judge(self, end: Op) -> bool:
         """Given the last record of a pass. Returns whether its outputs are off."""
@@ -48,10 +51,19 @@ class CompiledJudge:
         else:
             finding = self._past_rounding(inspection, call)
         self._count(inspection, call)
+        if call.forward == call.begin.index:
+            self._aliases += ((call, alias) for alias in changed_aliases(call))
         if finding:
             self._ledger.add(finding)
             self._inspections[call.forward] = None
         return finding is not None
+
+    def alias_before(self, index: int | None) -> Finding | None:
+        """Changed aliasing that explains a difference at that op. With None, any that was seen."""
+        for call, alias in reversed(self._aliases[-_RECENT_ALIASES:]):
+            if index is None or is_written_by(self._flow.trace, alias, index):
+                return findings.changed_alias(self._flow, call, alias)
+        return None
 
     def _inspection(self, call: Pass) -> Inspection | None:
         if call.forward not in self._inspections:

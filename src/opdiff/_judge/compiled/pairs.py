@@ -27,6 +27,7 @@ class RevisingLedger(Ledger):
 class CompiledCalls:
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger, tolerance: Tolerance) -> None:
         self._flows, self._ledger = flows, ledger
+        self._reached = dict.fromkeys(SIDES, 0)
         self._judges = {
             side: CompiledJudge(flow, ledger, tolerance)
             for side, flow in flows.items()
@@ -42,6 +43,7 @@ class CompiledCalls:
         found = []
         for side, index in zip(SIDES, row, strict=False):
             if side in self._judges and index is not None:
+                self._reached[side] = index
                 op = self._flows[side].trace[index]
                 if op.name in (GRAPH_OUTPUTS, UNSEEN_GRAPH):
                     found.append((side, op, self._judges[side].judge(op)))
@@ -57,6 +59,11 @@ class CompiledCalls:
             return finding
         trace = self._flows[finding.side].trace
         op = trace[finding.index]
+        if finding.cause in ("structure", "input", "tolerance"):
+            for side, judge in self._judges.items():
+                last = finding.index if side == finding.side else self._reached[side]
+                if alias := judge.alias_before(last):
+                    return alias
         if op.name == GRAPH_OUTPUTS:  # no op of the user's, so name the graph's last one
             ops = (trace[index] for index in reversed(pass_ending_at(trace, op).twin))
             op = next((each for each in ops if traits.role(each) == "compute"), op)

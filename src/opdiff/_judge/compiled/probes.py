@@ -118,7 +118,7 @@ class Probe(Rerun):
     def _noise_like(self, tensor: Tensor, value: Value, salt: int) -> Tensor:
         pair, count = math.ceil(self._number / 2), tensor.numel()
         start = (value.serial * 7919 + pair * 104729 + salt * 15485863) % _PERIOD
-        period = _pattern()[start : start + min(_PERIOD, count)] * (-1) ** self._number
+        period: Tensor = _pattern()[start : start + min(_PERIOD, count)] * (-1) ** self._number
         return period.repeat(-(-count // _PERIOD))[:count].view(tensor.shape)
 
     def _shaken(self, tensor: Tensor, value: Value, amount: float, salt: int = 0) -> Tensor:

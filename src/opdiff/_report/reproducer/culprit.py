@@ -26,6 +26,10 @@ class Culprit:
     def op(self) -> Op:
         return self.trace[self.finding.index]
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.finding.cause == "compiler" and "graph_record" in self.finding.details
+
     @functools.cached_property
     def pair(self) -> Pair | None:
         """The op and the one that it is aligned with, if any."""

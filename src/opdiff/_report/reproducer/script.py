@@ -9,6 +9,7 @@ import re
 import textwrap
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -92,6 +93,12 @@ class Script:
         self.arrays[name] = widened(tensor, dtype).resolve_conj().contiguous().numpy()
         return f'torch.from_numpy(data["{name}"])'
 
+    def define(self, source: str) -> None:
+        self._definitions.append(source)
+
+    def check(self, path: Path) -> None:
+        """Given the script in a temporary subfolder. Raises if it is not fit to hand over."""
+
     def define_test(self, criterion: Criterion, dtype: torch.dtype, extra: str = "") -> None:
         """Define `differs`. `extra` is one more statement for it."""
         test = criterion.source
@@ -152,7 +159,7 @@ class Script:
                 return "dtype"
             case Unrecorded() | dict():
                 raise OpdiffError(f"{op.name} takes `{name}`, which a trace cannot hold: {item!r}.")
-        return _scalar(item)
+        return literal(item)
 
     def _tensor(self, value: Value, name: str, follows_device: bool) -> str:
         if (value, follows_device) not in self._loads:
@@ -225,11 +232,11 @@ def _fact(topic: str, text: str) -> str:
     return "\n".join([f'    "{topic}": (', *(f"        {quoted(p)}" for p in pieces), "    ),"])
 
 
-def _scalar(item: Any) -> str:
+def literal(item: Any) -> str:
     if isinstance(item, str):
         return quoted(item)
     if isinstance(item, complex):
-        return f"complex({_scalar(item.real)}, {_scalar(item.imag)})"
+        return f"complex({literal(item.real)}, {literal(item.imag)})"
     if isinstance(item, float) and not math.isfinite(item):
         return f'float("{item}")'
     return repr(item)  # None, a number, or one of torch's constants
@@ -240,5 +247,5 @@ def _path_to(position: int, item: Any) -> str | None:
     if isinstance(item, list | dict):
         for key, member in item.items() if isinstance(item, dict) else enumerate(item):
             if (rest := _path_to(position, member)) is not None:
-                return f"[{_scalar(key)}]{rest}"
+                return f"[{literal(key)}]{rest}"
     return "" if item == Slot(position) else None

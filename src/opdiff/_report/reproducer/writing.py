@@ -13,6 +13,7 @@ from opdiff._judge.metrics import Tolerance
 from opdiff._judge.replay import plain_torch
 from opdiff._report.comparing import FilePath, compare_files, no_progress
 from opdiff._report.reproducer.causes import script_for
+from opdiff._report.reproducer.compiled import compiled_script
 from opdiff._report.reproducer.culprit import Culprit
 from opdiff._report.reproducer.script import Script, quoted
 from opdiff._report.reproducer.shrinking import Shrinker
@@ -20,6 +21,7 @@ from opdiff._report.reproducer.values import device_of
 from opdiff._trace import Trace
 
 SHRINK_SECONDS = 30.0
+_COMPILING = 4  # times as long, since each trial is a compile
 _BUILT_IN_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # The settings that choose a kernel, with the values that a script restores.
 _SETTINGS: dict[str, tuple[object, ...]] = {
@@ -62,7 +64,10 @@ def write_reproducer(
         raise OpdiffError(f"There is nothing to reproduce: {why}. See `opdiff compare`.")
     with Trace(reference) as left, Trace(candidate) as right, plain_torch():
         culprit = Culprit(report.culprit, {"reference": left, "candidate": right})
-        script = script_for(culprit, Shrinker(shrink_seconds, progress))
+        if culprit.is_compiled:
+            script: Script = compiled_script(culprit, _COMPILING * shrink_seconds, progress)
+        else:
+            script = script_for(culprit, Shrinker(shrink_seconds, progress))
         if script.runs_ops:
             _load_libraries(script, culprit, imports, path.parent)
             _restore_settings(script, culprit)
@@ -93,6 +98,7 @@ def _save(script: Script, source: str, path: Path, data: Path) -> None:
             with Path(folder, data.name).open("wb") as file:
                 script.save_data(file)
             Path(folder, path.name).write_text(source, encoding="ascii", errors="backslashreplace")
+            script.check(Path(folder, path.name))
             for target in (data, path):
                 Path(folder, target.name).replace(target)
     except OSError as error:
@@ -126,9 +132,12 @@ def _restore_settings(script: Script, culprit: Culprit) -> None:
 
 
 def _load_libraries(script: Script, culprit: Culprit, imports: Sequence[str], folder: Path) -> None:
-    """Only where torch alone does not have the op or the device."""
-    is_custom = not culprit.op.name.startswith(("aten.", "prims."))
-    if not is_custom and script.device.partition(":")[0] in _BUILT_IN_DEVICES:
+    """Only where torch alone lacks the op or the device, or they may change the compiler."""
+    is_custom = not (culprit.op.name.startswith(("aten.", "prims.")) or culprit.is_compiled)
+    if (
+        not (is_custom or culprit.is_compiled)
+        and script.device.partition(":")[0] in _BUILT_IN_DEVICES
+    ):
         return
     if is_custom and not imports:
         script.setup.append("# Import the library that defines the op here.")

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 from recording_support import all_bits, recorded
@@ -7,72 +5,12 @@ from torch import nn
 from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 
-import opdiff
-
 pytestmark = pytest.mark.filterwarnings("ignore")
-REFUSAL = "torch.compile, which opdiff cannot record yet"
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-class CountingBackend:
-    def __init__(self):
-        self.runs = 0
-
-    def __call__(self, graph, inputs):
-        def run(*arguments):
-            self.runs += 1
-            return graph(*arguments)
-
-        return run
-
-
-def compiled_in_place(backend):
-    model = Doubling()
-    model.compile(backend=backend)
-    return model
-
-
-class Doubling(nn.Module):
-    def forward(self, x):
-        return x * 2
-
-
-@pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda backend: torch.compile(lambda x: x * 2, backend=backend),
-        lambda backend: torch.compile(lambda x: x * 2, backend=backend, fullgraph=True),
-        lambda backend: torch.compile(Doubling(), backend=backend),
-        compiled_in_place,
-    ],
-    ids=["function", "fullgraph", "module", "in place"],
-)
-def test_compiled_code_is_a_clear_error_and_works_again_afterwards(make, warm):
-    backend, x = CountingBackend(), torch.ones(2)
-    compiled = make(backend)
-    if warm:
-        compiled(x)
-    with pytest.raises(opdiff.OpdiffError, match=REFUSAL), recorded() as run:
-        compiled(x + 1)
-    assert run.names == ["aten.add"]
-    assert REFUSAL in run.trace.ended_early
-    assert compiled(x).tolist() == [2, 2]
-    assert backend.runs == 1 + warm
-
-
-def test_the_error_is_raised_at_the_end_if_the_program_swallows_it():
-    compiled = torch.compile(lambda x: x * 2, backend="eager")
-    with pytest.raises(opdiff.OpdiffError, match=REFUSAL), recorded() as run:
-        with contextlib.suppress(Exception):
-            compiled(torch.ones(2))
-        torch.zeros(1)
-    assert run.names == ["aten.ones"]
-    assert REFUSAL in run.trace.ended_early
 
 
 def test_compiled_code_that_the_program_itself_runs_eagerly_is_recorded():

@@ -1,0 +1,178 @@
+"""`opdiff.verify_pass`."""
+
+import copy
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from opdiff._capture.compiled.rewrites import NodePair, Rewrite, rewritten, spelled
+from opdiff._errors import OpdiffError
+from opdiff._findings import SIDES, Finding, Outcome
+from opdiff._judge.compiled.calls import Pass, Sighting, ops_of, pass_ending_at
+from opdiff._judge.compiled.findings import against_eager, op_behind
+from opdiff._judge.compiled.inspection import Inspection
+from opdiff._judge.compiled.rewrites import wrong_among
+from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.ledger import Ledger
+from opdiff._judge.metrics import Tolerance, same_bytes
+from opdiff._judge.replay import plain_torch
+from opdiff._ops import traits
+from opdiff._ops.graphs import node_of
+from opdiff._ops.registry import check_tolerances
+from opdiff._report import Report
+from opdiff._run.both_graphs import Recorded, record_both
+from opdiff._run.loading import describe_error
+from opdiff._trace import Op, Trace
+
+_SHOWN_NODES = 4
+
+
+def verify_pass(
+    graph_module: fx.GraphModule,
+    fx_pass: Callable[[Any], Any],
+    args: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Run a graph before and after an FX pass, and name the rewrite that changed its result.
+
+    The graph, the arguments and the random generators are left as they were.
+
+    Args:
+        graph_module: the graph before the pass.
+        fx_pass: takes a `Graph` or a `GraphModule`, and changes it in place or returns another.
+        args: the graph's arguments.
+        rtol: with `atol`, the `torch.isclose` tolerance. Without either, results may differ by
+            what rounding explains.
+
+    Example:
+        report = opdiff.verify_pass(fx.symbolic_trace(model), fuse_attention, (x,))
+        assert report.verdict == "match", report
+    """
+    check_tolerances(rtol, atol)
+    if not isinstance(graph_module, fx.GraphModule):
+        raise OpdiffError(
+            f"verify_pass needs a torch.fx.GraphModule, not a {type(graph_module).__name__}. "
+            "Make one with torch.fx.symbolic_trace, make_fx or torch.export."
+        )
+    if not callable(fx_pass):
+        raise OpdiffError(f"fx_pass must be a function, but is {fx_pass!r}.")
+    name = getattr(fx_pass, "__name__", type(fx_pass).__name__)
+    try:
+        after = rewritten(graph_module, fx_pass)
+    except Exception as error:
+        raise OpdiffError(f"The pass {name} raised {describe_error(error)}") from error
+    rewrite, tolerance = Rewrite(copy.deepcopy(graph_module), after), Tolerance(rtol, atol)
+    arguments = tuple(args) if isinstance(args, tuple | list) else (args,)
+    with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+        recorded = record_both(rewrite, arguments, name, Path(folder, "pass.h5"))
+        with Trace(Path(folder, "pass.h5")) as trace, plain_torch():
+            outcome = _Verification(trace, rewrite, recorded, tolerance).outcome()
+            report = Report(outcome, dict.fromkeys(SIDES, trace), tolerance)
+    report.traces.clear()
+    return report
+
+
+class _Verification:
+    def __init__(
+        self, trace: Trace, rewrite: Rewrite, recorded: Recorded, tolerance: Tolerance
+    ) -> None:
+        self._rewrite, self._recorded, self._tolerance = rewrite, recorded, tolerance
+        self._flow = Dataflow("candidate", trace)
+        self._call: Pass = pass_ending_at(trace, trace[-1])
+        self._inspection = Inspection(self._flow)
+        self._inspection.index(self._call)
+        self._ops = [trace[index] for index in self._call.twin if node_of(trace[index])]
+        sightings, count = self._call.outputs, len(recorded.results)
+        self._results = dict(zip(recorded.results, sightings[:count], strict=True))
+        self._nodes = dict(zip(recorded.nodes, sightings[count:], strict=True))
+
+    def outcome(self) -> Outcome:
+        ledger = Ledger()
+        ledger.notes += self._recorded.notes
+        if self._rewrite.changes_nothing:
+            ledger.notes.append("The pass left every node of this graph as it was")
+        identical = self._count(ledger)
+        verdicts = wrong_among(self._inspection, list(self._results.values()), self._tolerance)
+        wrong = [name for name, is_wrong in zip(self._results, verdicts, strict=True) if is_wrong]
+        if wrong:
+            ledger.add(self._wrong_result(wrong[0]))
+        elif mismatches := self._recorded.mismatches:
+            last = self._ops[-1] if self._ops else self._call.end
+            message = f"The pass changes what the graph gives: {'; '.join(mismatches[:3])}."
+            ledger.add(Finding.at(last, "candidate", "structure", message))
+        summary = ledger.summary()
+        summary["coverage"] = dataclasses.replace(summary["coverage"], identical=identical)
+        return Outcome(trace_lengths=dict.fromkeys(SIDES, len(self._flow.trace)), **summary)
+
+    def _count(self, ledger: Ledger) -> int:
+        """An op counts as compared if a result that it leads to is. Returns how many are equal."""
+        compared = []
+        for sighting in self._results.values():
+            if reason := sighting.seen.skipped or self._inspection.why_not_judged(sighting.twin):
+                ledger.skipped(f"result: {reason}")
+            else:
+                compared.append(sighting)
+        ops = ops_of(self._inspection.parts_behind(*(sighting.twin for sighting in compared)))
+        for op in ops:
+            ledger.advance(None, op.index)
+            ledger.compared(op)
+        ledger.computing_compared += any(sighting.twin.numel for sighting in compared[:1])
+        return len(ops) * all(same_bytes(twin, seen) for twin, seen, _ in compared)
+
+    def _wrong_result(self, name: str) -> Finding:
+        verdicts = wrong_among(self._inspection, list(self._nodes.values()), self._tolerance)
+        wrong = {pair for pair, is_wrong in zip(self._nodes, verdicts, strict=True) if is_wrong}
+        pair, result = self._rewrite.first_wrong(wrong.__contains__), self._results[name]
+        op = op_behind(self._flow, self._call, result, [])
+        details: dict[str, Any] = {"stage": "pass", "result": name, "node": None, "replaced_by": []}
+        details["pass"] = self._call.begin.arguments["backend"]
+        message = f"After the pass {details['pass']}, {name} {self._difference(result)}."
+        if pair:
+            op = self._op_of(pair[0]) or op
+            details |= self._replacement(pair)
+            message += f" {self._story(pair, details)}"
+        metrics = None
+        if result.twin.shape == result.seen.shape and result.twin.numel:
+            metrics = against_eager(result, self._tolerance)
+        replaced = {node.name for node in self._rewrite.removed(pair[0])} if pair else set()
+        draws = any(each.rng is not None and node_of(each) in replaced for each in self._ops)
+        if self._recorded.draws_differently and (draws or not pair):
+            message += (
+                " The two graphs draw different random numbers, which may be the only reason."
+            )
+            return Finding.at(op, "candidate", "random", message, metrics=metrics, details=details)
+        return Finding.at(op, "candidate", "compiler", message, metrics=metrics, details=details)
+
+    def _difference(self, result: Sighting) -> str:
+        twin, seen, _ = result
+        if (twin.shape, twin.dtype) != (seen.shape, seen.dtype):
+            return f"is {seen}, where it was {twin}"
+        return f"differs by more than {'the tolerance' if self._tolerance.is_given else 'rounding'}"
+
+    def _op_of(self, node: fx.Node) -> Op | None:
+        own = [op for op in self._ops if node_of(op) == node.name]
+        return next((op for op in reversed(own) if traits.role(op) == "compute"), None) or (
+            own[0] if own else None
+        )
+
+    def _replacement(self, pair: NodePair) -> dict[str, Any]:
+        added = self._rewrite.added(pair[1]) if self._rewrite.is_new(pair) else [pair[1]]
+        return {
+            "node": pair[0].name,
+            "replaced": [spelled(node) for node in self._rewrite.removed(pair[0])],
+            "replaced_by": [spelled(node) for node in added],
+        }
+
+    def _story(self, pair: NodePair, details: dict[str, Any]) -> str:
+        old, new = spelled(pair[0]), "; ".join(details["replaced_by"][-_SHOWN_NODES:])
+        if old == new:
+            return f"It begins at `{old}`, whose weights or inputs the pass changed."
+        more = len(details["replaced"]) - 1
+        with_others = f", with {more:,} before it," if more else ""
+        return f"It begins where `{old}`{with_others} was replaced by `{new}`."
