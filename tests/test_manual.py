@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, command
 
 from opdiff._ops import registry
@@ -35,7 +36,16 @@ def test_readme_shows_real_output(session):
         trace.unlink()
 
 
-@pytest.mark.parametrize("page", ["docs/comparing.md", "docs/custom-ops.md"])
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it shows a bug of 2.13")
+def test_the_compiler_bug_goes_from_symptom_to_reproducer():
+    shutil.copytree(ROOT / "examples", "examples")
+    for entry in "".join(blocks("docs/compiled.md", "console")).split("$ opdiff ")[1:]:
+        line, _, shown = entry.partition("\n")
+        assert outline(command(*shlex.split(line)).stdout) == outline(shown)
+
+
+@pytest.mark.parametrize("page", ["docs/comparing.md", "docs/custom-ops.md", "docs/passes.md"])
 def test_python_example_prints_what_the_page_shows(page, capsys):
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     try:

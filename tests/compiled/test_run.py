@@ -185,6 +185,14 @@ def test_a_script_that_never_compiles_is_no_match_for_a_compiled_target():
     assert "no compiled graph ran" in str(report)
 
 
+@slow
+def test_an_unknown_backend_for_a_script_is_a_clear_error():
+    Path("script.py").write_text("import torch\ntorch.compile(torch.sin)(torch.ones(2))\n")
+    done = command("record", "-o", "t.h5", "--target", "cpu+inductr", "script.py")
+    assert done.returncode == 2
+    assert "Did you mean inductor?" in done.stderr and "Traceback" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

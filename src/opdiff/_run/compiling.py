@@ -53,7 +53,10 @@ class Compiling:
             elif target and target.backend:
                 stack.enter_context(dynamo.compiling_with(target.backend))
                 stack.enter_context(dynamo.eager_random_numbers())
-            yield
+            with contextlib.suppress(dynamo.UnknownBackend):
+                yield
+        if target:  # only now, since a script may register its backend as it goes
+            target.check_backend()
 
     def compile(self, model: Callable[..., Any], target: Target) -> Callable[..., Any] | None:
         if target.backend is None:

@@ -150,7 +150,10 @@ def run_program(
 
 def _is_present(target: Target | None) -> bool:
     try:
-        return target is None or bool(target.device())
+        if target:
+            target.device()
+            target.check_backend()
+        return True
     except OpdiffError:
         return False
 

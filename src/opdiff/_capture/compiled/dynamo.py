@@ -106,7 +106,7 @@ def watching(
             with contextlib.suppress(AttributeError, ImportError):  # the report will say so
                 stack.enter_context(inductor.tapped())
         if _forced_backend and backend_name(_innermost(output.compiler_fn)) != _forced_backend[-1]:
-            output.compiler_fn = find_backend(_forced_backend[-1])
+            output.compiler_fn = _find_backend(_forced_backend[-1])
         _thread.is_watched = False  # the backend may itself use Dynamo
         try:
             graph = graph_for(module, _innermost(output.compiler_fn))
@@ -122,7 +122,14 @@ def watching(
         yield
 
 
-def find_backend(name: str) -> Backend:
+class UnknownBackend(BaseException):
+    """No `Exception`, which Dynamo would wrap and the program might catch."""
+
+
+def _find_backend(name: str) -> Backend:
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        raise UnknownBackend(name)
+
     def backend(module: fx.GraphModule, examples: list[Any]) -> Any:
         return torch._dynamo.lookup_backend(name)(module, examples)
 
