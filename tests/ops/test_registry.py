@@ -92,7 +92,9 @@ def test_every_listed_op_exists_in_torch():
     listed = {*replayable.EXACT, *replayable.ARITHMETIC, *FORMULAS, *tables.SCRATCH, *tables.UNREAD}
     listed |= {*tables.EQUIVALENTS, *tables.SCATTERS, *tables.KINKS, *tables.ALLOCATIONS}
     missing = []
-    for namespace, name in (full.split(".") for full in listed if not full.startswith("npu.")):
+    listed |= {*tables.EQUIVALENTS.values(), *replayable.ELEMENTWISE}
+    foreign = ("npu.", "opdiff.")
+    for namespace, name in (full.split(".") for full in listed if not full.startswith(foreign)):
         ops = getattr(torch.ops, namespace)
         if not (hasattr(ops, name) or hasattr(ops, f"{name}_")):
             missing.append(name)

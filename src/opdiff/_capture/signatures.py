@@ -10,7 +10,6 @@ from opdiff._ops import tables
 from opdiff._ops.traits import functional_name
 
 _ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
-_METADATA_QUERIES = ("aten::sym_is_contiguous",)
 _TRAINING_FLAGS = ("training", "use_input_stats")
 
 
@@ -50,10 +49,11 @@ def signature_of(func: Any) -> Signature | None:
     if func.namespace in tables.UNRECORDED_NAMESPACES:
         return None
     # A subclass is asked for its sizes through ops that the dispatcher itself does not know.
-    if not torch._C._dispatch_has_kernel(func.name()) or func.name() in _METADATA_QUERIES:
+    if not torch._C._dispatch_has_kernel(func.name()):
         return None
     schema = func._schema
-    name = schema.name.replace("::", ".")
+    if (name := schema.name.replace("::", ".")) in tables.UNRECORDED:
+        return None
     only_metadata = torch.Tag.inplace_view in func.tags or name in (
         "aten.set_",
         "aten.record_stream",

@@ -19,6 +19,7 @@ from opdiff._judge.replay import (
 )
 from opdiff._ops import replayable, traits
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
+from opdiff._ops.references import FORMULAS
 from opdiff._trace import Op, Value
 
 Outputs = dict[int, Tensor]
@@ -80,12 +81,32 @@ def least_spread(part: Part, position: int, want: Tensor) -> Tensor | float:
 
 def score_rounding(op: Op) -> float:
     """Fused attention's backward recomputes its scores, and exponentiates their rounding error."""
-    if not {"query", "key", "logsumexp"} <= op.arguments.keys():
+    arguments = op.arguments
+    if not ({"query", "key"} <= arguments.keys() and arguments.keys() & {"logsumexp", "dy"}):
         return 0.0
     query, key = (op.values_of(name)[0] for name in ("query", "key"))
-    lengths = (float(v.peek().double().norm(dim=-1).nan_to_num(0, 0).max()) for v in (query, key))
-    scale = op.arguments.get("scale") or query.shape[-1] ** -0.5
-    return float(math.prod(lengths) * scale * min(unit(query.dtype), unit(torch.float32)))
+    size = query.shape[-1]
+    if op.name in FORMULAS and str(arguments.get("input_layout")).endswith("H"):
+        size //= arguments["head_num"]
+    heads = (v.peek().double().unfold(-1, size, size) for v in (query, key))
+    lengths = (float(head.norm(dim=-1).nan_to_num(0, 0).max()) for head in heads)
+    scale = arguments.get("scale") or arguments.get("scale_value") or size**-0.5
+    return float(math.prod(lengths) * abs(scale) * min(unit(query.dtype), unit(torch.float32)))
+
+
+def coefficient_slack(part: Part, want: Outputs) -> Outputs:
+    """A fused Adam may hold its betas in float32. `1 - beta` then cancels, in all that it adds."""
+    op = part.op
+    betas = [op.arguments.get(name) for name in ("beta1", "beta2")]
+    decays = [1 - beta for beta in betas if isinstance(beta, float) and beta < 1]
+    if op.name not in FORMULAS or not decays:
+        return {}
+    share = min(unit(coarsest_dtype(part)), unit(torch.float32)) / min(decays)
+    return {
+        after: (want[after] - op.input_values[before].peek()).abs().nan_to_num(0, 0) * share
+        for before, after in op.written.items()
+        if after in want
+    }
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Judges one op: replays it, and holds each output to the standard that fits the op."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from opdiff._judge.budget import (
     Outputs,
+    coefficient_slack,
     conditioning,
     is_elementary,
     is_wide,
@@ -29,8 +31,8 @@ from opdiff._judge.replay import (
     run,
 )
 from opdiff._judge.scoring import Judgement, excess, index_of_largest
-from opdiff._judge.wording import number
-from opdiff._ops import replayable, traits
+from opdiff._judge.wording import number, percent
+from opdiff._ops import dropout, replayable, traits
 from opdiff._ops.choices import picked
 from opdiff._ops.factorisations import IDENTITIES, UNIQUE_OUTPUTS
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
@@ -45,12 +47,35 @@ _MISROUNDED_SHARE = 0.1
 
 def judge_op(op: Op) -> Judgement:
     """Replay the op from its own inputs. Raises `CannotReplay`."""
+    if op.name in dropout.DRAWING and op.rng is not None:
+        judgement = _judge_dropout(dataclasses.replace(op, rng=None))
+        if judgement.is_wrong:  # otherwise its draw has still to be compared with the other side's
+            return judgement
     if reason := obstacle(op):
         raise CannotReplay(reason)
     judged: Iterable[Judgement] = (judge_part(part) for part in parts_of(op) if part.outputs)
     if op.name in IDENTITIES and not is_formula(op):
         judged = _judge_factors(parts_of(op)[0])
     return max(judged, key=lambda judgement: judgement.score, default=Judgement(0.0))
+
+
+def _judge_dropout(op: Op) -> Judgement:
+    """Whatever it drew, it must apply that mask, and the mask must keep about the right share."""
+    if obstacle(op) or len(op.output_values) != 2:
+        return Judgement(0.0)
+    part, (out, mask) = Part(op, None, (0,)), op.output_values
+    if (judgement := judge_part(part)).is_wrong or not out.numel:
+        return judgement
+    share, wanted = (
+        float(dropout.kept(mask.peek(), out.shape).double().mean()),
+        1 - op.arguments["p"],
+    )
+    # Eight standard errors, a few elements, and the probability's own rounding.
+    allowed = (
+        8 * math.sqrt(abs(wanted * (1 - wanted)) / out.numel) + 12 / out.numel + unit(out.dtype)
+    )
+    text = f"It should keep about {percent(wanted)} of the elements, but keeps {percent(share)}."
+    return Judgement(abs(share - wanted) / allowed, part, 0, out.peek(), broken_identity=text)
 
 
 def _judge_factors(part: Part) -> Iterator[Judgement]:
@@ -142,6 +167,8 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
         for at, change in jumps(part, want).items():
             spread[at] = change.clamp_min(spread[at])
         judgement = rate(got)
+    if judgement.is_wrong and (slack := coefficient_slack(part, want)):
+        judgement = rate(got | {at: _drawn_in(got[at], want[at], by) for at, by in slack.items()})
     if 1 < judgement.score < _excusable_score(part):
         try:
             stock = replay(part, wide=False)
@@ -152,6 +179,12 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
             if excuse >= judgement.score:
                 return Judgement(judgement.score / excuse)
     return judgement
+
+
+def _drawn_in(got: Tensor, want: Tensor, slack: Tensor) -> Tensor:
+    """Moved towards `want`, by up to `slack`."""
+    error = (as_float64(got) - want).nan_to_num(0, 0, 0)
+    return (as_float64(got) - error.clamp(-slack, slack)).to(got.dtype)
 
 
 def _excusable_score(part: Part) -> float:

@@ -55,6 +55,13 @@ ELEMENTARY = names("add sub rsub mul div sqrt rsqrt reciprocal abs pow exp")
 
 MATMULS = names("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot vdot matmul linear")
 
+# Ops with a formula that add up no more than a few terms for an element, as pointwise ops do.
+ELEMENTWISE = names("""
+    native_dropout native_dropout_backward npu._npu_dropout npu.npu_dropout_backward
+    npu.npu_fast_gelu npu.npu_fast_gelu_backward npu.npu_gelu npu.npu_gelu_backward npu.npu_swiglu
+    npu.npu_swiglu_backward npu.npu_rotary_mul npu.npu_rotary_mul_backward npu.npu_apply_adam_w
+""")
+
 ARITHMETIC = (
     MATMULS
     | names("""

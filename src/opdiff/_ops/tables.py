@@ -15,14 +15,15 @@ def _each(text: str, *facts: str | int) -> dict[str, tuple]:  # type: ignore[typ
 # Return memory without writing it.
 ALLOCATIONS = names("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as
-    prims.empty prims.empty_strided prims.empty_permuted
+    prims.empty prims.empty_strided prims.empty_permuted npu.empty_with_format
 """)
 
 # Casts and copies: the same numbers in another dtype, place or order.
 MOVES = names("""
     _to_copy to type_as clone contiguous copy _copy_from lift_fresh_copy reshape flatten _pin_memory
     prims.convert_element_type prims.clone prims.device_put prims.copy_to prims.reshape
-    opdiff.graph_outputs npu.npu_dtype_cast npu._npu_dtype_cast npu.npu_format_cast
+    opdiff.graph_outputs npu.npu_dtype_cast npu._npu_dtype_cast npu.npu_dtype_cast_backward
+    npu._npu_dtype_cast_backward npu.npu_format_cast npu._npu_format_cast
 """)
 
 # Arguments whose elements the op does not read: it takes their shape, or overwrites them.
@@ -64,11 +65,22 @@ _ATTENTION = """
     _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
     _flash_attention_forward _efficient_attention_forward
+    npu.npu_fusion_attention npu.npu_fusion_attention_v3
+"""
+_ATTENTION_BACKWARD = """
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_fused_attention_overrideable_backward
+    npu.npu_fusion_attention_grad npu.npu_fusion_attention_grad_v3
 """
 
 # Returned values, by position, that are workspace or differ by device. Never compared.
 SCRATCH: dict[str, tuple[int, ...]] = {
-    **_each(_ATTENTION + "npu.npu_fusion_attention npu.npu_fusion_attention_v3", *range(1, 9)),
+    **_each(_ATTENTION, *range(1, 9)),
+    # Gradients of position encodings, which may be left unwritten when nothing asks for them.
+    **_each("npu.npu_fusion_attention_grad npu.npu_fusion_attention_grad_v3", 3),
+    **_each("npu.npu_rotary_mul_backward", 1, 2),
     **_each("log_sigmoid_forward _ctc_loss _cudnn_ctc_loss nll_loss_forward nll_loss2d_forward", 1),
     **_each("_embedding_bag _embedding_bag_forward_only linalg_lstsq", 1, 2, 3),
     **_each("_linalg_det _linalg_solve_ex", 1, 2),
@@ -79,9 +91,13 @@ SCRATCH: dict[str, tuple[int, ...]] = {
     **_each("_cudnn_rnn miopen_rnn", 3, 4),
 }
 
-# Ops that compute the same thing as another, with the same argument names.
+# Ops that compute the same thing as another, and return it in the same order.
 EQUIVALENTS: dict[str, str] = {
     **dict.fromkeys(names(_ATTENTION), "aten.scaled_dot_product_attention"),
+    **dict.fromkeys(
+        names(_ATTENTION_BACKWARD), "aten._scaled_dot_product_flash_attention_backward"
+    ),
+    **dict.fromkeys(names("_fused_rms_norm npu.npu_rms_norm"), "aten.rms_norm"),
     **dict.fromkeys(names("_safe_softmax softmax"), "aten._softmax"),
     **dict.fromkeys(
         names("""
@@ -93,13 +109,25 @@ EQUIVALENTS: dict[str, str] = {
     "aten.log_softmax": "aten._log_softmax",
     "aten.layer_norm": "aten.native_layer_norm",
     "aten.group_norm": "aten.native_group_norm",
+    "aten.cudnn_batch_norm_backward": "aten.native_batch_norm_backward",
+    "npu.npu_rms_norm_backward": "aten._fused_rms_norm_backward",
+    "npu.npu_gelu": "aten.gelu",
+    "npu.npu_gelu_backward": "aten.gelu_backward",
+    "npu._npu_dropout": "aten.native_dropout",
+    "npu.npu_dropout_backward": "aten.native_dropout_backward",
 }
+# Other names that equivalent ops give to one scalar argument.
+SYNONYMS = {"epsilon": "eps", "exponential_average_factor": "momentum", "scale_value": "scale"}
+# Arguments that list which of the returned gradients are wanted.
+OUTPUT_MASKS = ("output_mask", "grad_input_mask", "mask")
 
 # Arguments that say how or where to compute, not what.
 INCIDENTAL_ARGUMENTS = frozenset({
     "dtype", "out_dtype", "input_dtype", "half_to_float", "device", "layout", "pin_memory",
     "memory_format", "non_blocking", "generator", "output_mask", "cudnn_enable", "cudnn_enabled",
     "bias_sizes", "sparse_grad", "out_int32", "return_debug_mask", "compute_log_sumexp", "unsafe",
+    "grad_input_mask", "max_q", "max_k", "acl_format", "customize_dtype", "gen_mask_parallel",
+    "sync", "softmax_layout", "numels",
 })  # fmt: skip
 
 # The argument of a backward op that says which side of a kink the forward pass took.
@@ -117,3 +145,4 @@ KINKS: dict[str, tuple[str, ...]] = {
 COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional"})
 # Questions about a tensor's metadata, and profiler marks: not worth a record.
 UNRECORDED_NAMESPACES = frozenset({"prim", "profiler"})
+UNRECORDED = names("sym_is_contiguous npu.get_npu_format npu.get_storage_size")

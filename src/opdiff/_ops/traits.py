@@ -1,5 +1,6 @@
 """Questions about a recorded op, answered from the tables."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection
@@ -19,6 +20,12 @@ Role = Literal["view", "allocation", "move", "read", "compute"]
 _UNREGISTERED = Registration()
 _per_op = functools.lru_cache(512)
 _SMALL = 1 << 22
+_MATMUL_BY_RANKS: dict[tuple[int, ...], str] = {
+    (1, 1): "aten.dot",
+    (2, 1): "aten.mv",
+    (2, 2): "aten.mm",
+    (3, 3): "aten.bmm",
+}
 
 
 @functools.cache
@@ -30,6 +37,10 @@ def functional_name(name: str) -> str:
 def canonical_name(op: Op) -> str:
     """The same for ops that compute the same thing."""
     name = functional_name(registration(op).equivalent_to or op.name)
+    if name == "aten.matmul" and not op.written:
+        return _MATMUL_BY_RANKS.get(tuple(len(v.shape) for v in op.input_values), name)
+    if name.startswith("npu.") and op.arguments.get("input_layout", "BNSD") != "BNSD":
+        return name.removesuffix("_v3")  # its elements lie in another order than torch's
     return tables.EQUIVALENTS.get(name, name)
 
 
@@ -100,8 +111,9 @@ def result_outputs(op: Op) -> list[int]:
     """The positions of the outputs that the op wrote and that have one right answer."""
     returned = list(leaves(op.returned))
     scratch = set(tables.SCRATCH.get(functional_name(op.name), ()))
-    if isinstance(wanted := op.arguments.get("output_mask"), list):
-        scratch |= {place for place, is_wanted in enumerate(wanted) if not is_wanted}
+    for wanted in map(op.arguments.get, tables.OUTPUT_MASKS):
+        if isinstance(wanted, list):
+            scratch |= {place for place, is_wanted in enumerate(wanted) if is_wanted is False}
     if op.arguments.get("training") is False and canonical_name(op) == "aten.native_batch_norm":
         scratch |= {1, 2}
     ignored = {returned[place] for place in scratch if place < len(returned)}
@@ -132,6 +144,23 @@ def scalar_arguments(op: Op) -> dict[str, Any]:
         for name, argument in op.arguments.items()
         if name not in tables.INCIDENTAL_ARGUMENTS and not positions(argument)
     }
+
+
+def with_common_names(op: Op) -> Op:
+    """With its scalar arguments as an equivalent op of torch's would take them."""
+    arguments = {tables.SYNONYMS.get(name, name): item for name, item in op.arguments.items()}
+    if isinstance(arguments.get("keep_prob"), float):
+        arguments["dropout_p"] = round(1 - arguments.pop("keep_prob"), 14)
+    sizes = [query.shape[-1] for query in op.values_of("query") if query.numel and query.shape]
+    if sizes and arguments.get("scale", 1) is None:
+        arguments["scale"] = sizes[0] ** -0.5
+    return dataclasses.replace(op, arguments=arguments)
+
+
+def is_narrowed(op: Op) -> bool:
+    """Whether it was asked for float64 and gave float32, as a cast on Ascend does."""
+    is_asked = op.arguments.get("dtype") == torch.float64
+    return is_asked and any(value.dtype == torch.float32 for value in op.output_values[:1])
 
 
 def is_exact(op: Op) -> bool:
@@ -170,12 +199,17 @@ def is_unscaling(op: Op) -> bool:
 def terms_summed(op: Op, output: Value) -> int:
     """About how many terms the op may add up for one element of `output`."""
     name = functional_name(op.name)
-    if is_pointwise(op) or not op.input_values:
+    if is_pointwise(op) or name in replayable.ELEMENTWISE or not op.input_values:
         return 1
     if name in replayable.MATMULS:
         left = op.input_values[0 if name == "aten.linear" else -2 :][0]
         return left.shape[-1] if left.shape else 1
-    largest = max(op.input_values, key=lambda value: value.numel)
+    if name == "aten.matmul_backward":
+        grad, left = op.input_values[0], op.input_values[:2][-1]
+        return max(grad.numel * math.prod(left.shape[-1:]) // max(output.numel, 1), 1)
+    # Ascend's causal mask is 2048 by 2048, however short the sequence.
+    operands = [v for v in op.input_values if v not in op.values_of("atten_mask")]
+    largest = max(operands or op.input_values, key=lambda value: value.numel)
     terms = max(largest.numel // max(output.numel, 1), *largest.shape, 1)
     if name == "aten.convolution_backward":
         return max(terms, math.prod(largest.shape[:1] + largest.shape[2:]))

@@ -1,0 +1,58 @@
+"""The calls that an op's formula does not cover, told from the record alone."""
+
+import math
+
+from opdiff._ops import attention, npu, npu_attention
+from opdiff._trace import Op
+
+_MOST_SCORES = 1 << 32  # they are computed in blocks, so this bounds time rather than memory
+_MOST_ELEMENTS = 1 << 29
+_SPARSE_MODES = range(9)
+
+
+def uncovered(op: Op) -> str | None:
+    """Why the formula cannot stand for this call, or None if it can."""
+    arguments = op.arguments
+    if op.name in attention.FORMULAS or op.name in npu_attention.FORMULAS:
+        return _attention(op)
+    if arguments.get("rotary_mode", "half") not in ("half", "interleave"):
+        return "a rotary mode with no reference"
+    if op.name.removesuffix("_") in npu.CASTS and arguments.get("input_dtype") is not None:
+        return "a dtype that torch does not have"
+    return "too large" if _broadcast_size(op) > _MOST_ELEMENTS else None
+
+
+def _attention(op: Op) -> str | None:
+    arguments = op.arguments
+    # The backward draws nothing: it makes the forward's mask again, by the device's own method.
+    if arguments.get("dropout_p") or arguments.get("keep_prob", 1) != 1:
+        return "dropout inside the kernel"
+    layout = arguments.get("input_layout", "BNSD")
+    if (
+        layout not in tuple(npu_attention.AXES)
+        or arguments.get("sparse_mode", 0) not in _SPARSE_MODES
+    ):
+        return "a layout or sparse mode with no reference"
+    shapes = [value.shape for name in ("query", "key") for value in op.values_of(name)]
+    if len(shapes) != 2 or min(map(len, shapes)) < (2 if layout == "BNSD" else 3):
+        return "malformed arguments"
+    axis = -2 if layout == "BNSD" else 0 if layout in ("SBH", "TND") else 1
+    queries, keys = (shape[axis] for shape in shapes)
+    for pse in op.values_of("pse"):
+        if layout == "TND" or pse.shape[-2:] not in ((1, keys), (queries, keys)):
+            return "a compressed position bias"
+    heads = arguments.get("head_num") if layout.endswith("H") else 1
+    scores = math.prod(shapes[0][:-1]) * keys * (heads if isinstance(heads, int) else 1)
+    return "too large" if scores > _MOST_SCORES or _broadcast_size(op) > _MOST_SCORES else None
+
+
+def _broadcast_size(op: Op) -> int:
+    """Small inputs from someone else's file must not broadcast to something huge."""
+    if op.name.startswith("aten._fused_"):  # the members of lists never meet
+        return 0
+    shapes = [value.shape[::-1] for value in op.input_values]
+    size = 1
+    for axis in range(max(map(len, shapes), default=0)):
+        sizes = {shape[axis] for shape in shapes if axis < len(shape)} - {1}
+        size *= sizes.pop() if len(sizes) == 1 else 1
+    return size
