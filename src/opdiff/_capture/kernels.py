@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._pytree import tree_leaves
+
+from opdiff._devices.backend import backend_of
 
 
 def _key_set(keys: Iterable[DispatchKey]) -> DispatchKeySet:
@@ -44,4 +47,24 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
         excluded -= _autocast_passed_through(func) - off_for_the_caller
     with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+    if (place := _non_blocking_place(func)) is not None:
+        _await_copy(place, args, kwargs, result)
+    return result
+
+
+@functools.cache
+def _non_blocking_place(func: Any) -> int | None:
+    names = [argument.name for argument in func._schema.arguments]
+    return names.index("non_blocking") if "non_blocking" in names else None
+
+
+def _await_copy(place: int, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """Host memory is read in place, so a copy from a device must have arrived by then."""
+    if not kwargs.get("non_blocking", place < len(args) and args[place]):
+        return
+    leaves = tree_leaves((args, kwargs, result))
+    devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+    if len(devices) > 1:
+        for device in devices - {torch.device("cpu")}:
+            backend_of(device).synchronize()

@@ -1,6 +1,7 @@
 """What recording needs from a device. Each capability is probed, never assumed from a name."""
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ import xxhash
 from opdiff._trace.schema import Bytes
 
 _MISSING_CAPABILITY = (AttributeError, NotImplementedError, RuntimeError, TypeError, AssertionError)
+# Ascend's private storage formats, such as FRACTAL_NZ (29), and the plain one behind each.
+_PLAIN_FORMATS = {
+    **dict.fromkeys((3, 4, 12), 0),
+    **dict.fromkeys((29, 50, 51, 52, 53, 54), 2),
+    **dict.fromkeys((27, 32, 33), 30),
+}
 
 
 class _Range:
@@ -26,39 +33,115 @@ class _Range:
         }
 
 
+class Backend:
+    """One device's answers. A question that it cannot answer gets None, or plain `.cpu()`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = getattr(torch, device.type, None)
+        self._can_capture = hasattr(self._module, "is_current_stream_capturing")
+        ops = getattr(torch.ops, device.type)
+        self._has_formats = hasattr(ops, "get_npu_format") and hasattr(ops, "npu_format_cast")
+
+    def ask(self, question: str) -> Any:
+        """Some backends' functions take a device, and those with only one device do not."""
+        for arguments in ((self._device,), ()):
+            try:
+                return getattr(self._module, question)(*arguments)
+            except TypeError:
+                continue
+            except _MISSING_CAPABILITY:
+                break
+        return None
+
+    def is_capturing(self) -> bool:
+        """While a graph is captured, kernels do not run, and a copy to the host is an error."""
+        return self._can_capture and self.ask("is_current_stream_capturing") is True
+
+    def synchronize(self) -> None:
+        if not self.is_capturing():
+            self.ask("synchronize")
+
+    def read(self, tensor: torch.Tensor, start: int, end: int) -> Bytes:
+        """A range of the storage, with its elements where the strides say that they are."""
+        try:
+            data = _typed_copy(self._in_plain_format(tensor.detach()), start, end)
+        except _MISSING_CAPABILITY:
+            data = _rebuilt_storage(tensor)[start:end]
+        # A private format pads its storage, and the padding means nothing.
+        return data if len(data) == end - start else np.pad(data, (0, end - start - len(data)))
+
+    def _in_plain_format(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._has_formats:
+            return tensor
+        ops = getattr(torch.ops, self._device.type)
+        plain = _PLAIN_FORMATS.get(int(ops.get_npu_format(tensor)))
+        # The cast converts the whole storage, and gives the same view of it.
+        return tensor if plain is None else ops.npu_format_cast(tensor, plain)
+
+
+backend_of = functools.cache(Backend)  # made when the device's first tensor appears
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+
+
+def _typed_copy(tensor: torch.Tensor, start: int, end: int) -> Bytes:
+    size = tensor.element_size()
+    count = (min(end, tensor.untyped_storage().nbytes()) - start) // size
+    if count <= 0:
+        return np.empty(0, np.uint8)
+    flat = _as_stored(tensor.as_strided((count,), (1,), start // size))
+    return flat.cpu().view(torch.uint8).numpy()
+
+
+def _rebuilt_storage(tensor: torch.Tensor) -> Bytes:
+    """From `.cpu()` alone. Whatever neither the tensor nor its base covers reads as zero."""
+    memory = torch.zeros(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
+    for known in (tensor._base, tensor):
+        if known is not None and known.numel():
+            typed = memory[: len(memory) - len(memory) % known.element_size()].view(known.dtype)
+            once = tuple(slice(None if stride else 1) for stride in known.stride())
+            window = typed.as_strided(known.size(), known.stride(), known.storage_offset())
+            window[once].copy_(_as_stored(known.detach()).cpu()[once])
+    return memory.numpy()
+
+
 def host_bytes(tensor: torch.Tensor, start: int, end: int) -> Bytes:
     """A range of the tensor's storage. On the CPU it is the live memory, not a copy."""
     if tensor.device.type == "cpu":
         address = tensor.untyped_storage().data_ptr()
         return np.asarray(_Range(address + start, end - start))
-    # A typed copy, since a device may keep raw bytes in a private order.
-    size = tensor.element_size()
-    flat = tensor.detach().as_strided(((end - start) // size,), (1,), start // size)
-    flat = flat.conj() if flat.is_conj() else flat
-    flat = torch._neg_view(flat) if flat.is_neg() else flat
-    return flat.cpu().view(torch.uint8).numpy()
+    return backend_of(tensor.device).read(tensor, start, end)
+
+
+def is_being_captured(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and backend_of(tensor.device).is_capturing()
 
 
 def rng_fingerprint(device: torch.device, generator: torch.Generator | None) -> int | None:
     """A hash of the state that a random op on `device` would draw from, if it can be read."""
-    try:
+    state = None
+    if device.type != "cpu" and backend_of(device).is_capturing():
+        return None
+    with contextlib.suppress(*_MISSING_CAPABILITY):
         if generator is not None:
             state = generator.get_state()
         elif device.type == "cpu":
             state = torch.get_rng_state()
         else:
-            state = getattr(torch, device.type).get_rng_state(device)
-    except _MISSING_CAPABILITY:
+            state = backend_of(device).ask("get_rng_state")
+    if not isinstance(state, torch.Tensor):
         return None
     return xxhash.xxh3_64_intdigest(host_bytes(state, 0, state.nbytes).data)
 
 
 def describe_device(device: torch.device) -> str:
-    with contextlib.suppress(*_MISSING_CAPABILITY):
-        if device.type == "cpu":
-            return str(torch.backends.cpu.get_cpu_capability())
-        return str(getattr(torch, device.type).get_device_name(device))
-    return device.type
+    if device.type == "cpu":
+        return str(torch.backends.cpu.get_cpu_capability())
+    return str(backend_of(device).ask("get_device_name") or device.type)
 
 
 def backend_code() -> Path | None:

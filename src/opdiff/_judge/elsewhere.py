@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdiff._devices.environment import describe_environment
 from opdiff._devices.targets import Target
 from opdiff._judge.kernels import Check, check_kernel
 from opdiff._judge.replay import obstacle
@@ -15,6 +16,10 @@ from opdiff._trace.arguments import Device, Slot, leaves, map_leaves, positions
 from opdiff._trace.model import span
 
 
+class _Narrowed(Exception):
+    """The device gave float32 where float64 was asked for, as Ascend's do."""
+
+
 def check_on(target: Target, device: torch.device, op: Op) -> Check:
     if reason := obstacle(op):
         return Check("candidate", op, None, reason)
@@ -22,9 +27,12 @@ def check_on(target: Target, device: torch.device, op: Op) -> Check:
     try:
         with target.settings():
             rerun = _run(kernel, _retyped(op, target), target, device)
+            environment = describe_environment()
+    except _Narrowed:
+        return Check("candidate", op, None, f"{device.type} has no float64")
     except Exception:  # a device may refuse an op in any way it likes
         return Check("candidate", op, None, f"does not run on {target}")
-    return check_kernel("candidate", rerun)
+    return check_kernel("candidate", rerun, environment)
 
 
 def _retyped(op: Op, target: Target) -> Op:
@@ -43,6 +51,8 @@ def _placed(value: Value, dtype: torch.dtype | None, device: torch.device) -> Te
     start = value.offset - offset
     memory = value.read_memory()[start : value.offset + span(value.shape, value.strides)]
     placed = memory.to(device, dtype, copy=True)
+    if placed.dtype != (dtype or value.dtype):
+        raise _Narrowed
     view = placed.as_strided(value.shape, value.strides, offset if value.numel else 0)
     view = view.conj() if value.layout.conj else view
     return torch._neg_view(view) if value.layout.neg else view

@@ -1,12 +1,14 @@
 """Turns a failed replay into a `kernel` finding."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from opdiff._findings import Finding, Side
 from opdiff._judge.budget import working_unit
 from opdiff._judge.metrics import Tolerance, measure
+from opdiff._judge.modes import review
 from opdiff._judge.rating import judge_op
 from opdiff._judge.replay import CannotReplay, replay
 from opdiff._judge.scoring import Judgement
@@ -19,12 +21,16 @@ from opdiff._trace import Op
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """What replay says of one op on one side: a judgement, or why there is none."""
+    """What replay says of one op on one side: a judgement, or why there is none.
+
+    `notes` names a mode of the device, such as TF32, that bears on the judgement.
+    """
 
     side: Side
     op: Op
     judgement: Judgement | None
     obstacle: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def is_wrong(self) -> bool:
@@ -35,9 +41,13 @@ class Check:
         return self.judgement.score if self.judgement else 0.0
 
 
-def check_kernel(side: Side, op: Op) -> Check:
+def check_kernel(side: Side, op: Op, environment: Mapping[str, Any] | None = None) -> Check:
+    """Given the environment that the op ran in, its device's modes are no fault."""
     try:
-        return Check(side, op, judge_op(op))
+        judgement, note = judge_op(op), ""
+        if judgement.is_wrong and environment is not None:
+            judgement, note = review(op, judgement, environment)
+        return Check(side, op, judgement, notes=(note,) if note else ())
     except CannotReplay as reason:
         return Check(side, op, None, str(reason))
 
