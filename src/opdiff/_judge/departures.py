@@ -10,7 +10,7 @@ import torch
 
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
-from opdiff._judge.constants import ArgumentDifference, argument_differences, same_data
+from opdiff._judge.constants import ArgumentDifference, same_data
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.gradients import lone_gradient
 from opdiff._judge.ledger import Ledger
@@ -20,6 +20,7 @@ from opdiff._judge.pairs import Pair, ValuePair, coarsest_unit
 from opdiff._judge.regions import Anchors, Region, collect, examine
 from opdiff._judge.replay import obstacle, parts_of
 from opdiff._judge.steering import Steering
+from opdiff._judge.twins import blame_twins, differing_arguments, has_other_options
 from opdiff._ops import traits
 from opdiff._ops.choices import POOLS
 from opdiff._trace import Op, Version
@@ -27,6 +28,7 @@ from opdiff._trace import Op, Version
 _MOST_FAILED_RERUNS = 6
 _LONGEST_SUSPICION = 400  # pairs
 _LARGEST_HEALTHY_GAP = 0.3
+_OPAQUE_GROWTH = 4
 
 
 def _are_close(links: list[ValuePair], rounding: float) -> bool:
@@ -46,9 +48,13 @@ class Departures:
         self._differing_data: set[Version] = set()
         self._lone_gradient = lone_gradient(*(flow.trace for flow in flows.values()))
         self._has_rerouted = False
+        self._inherited_gap = 0.0
 
     def note_op(self, side: Side, op: Op) -> None:
         """A missing gradient is reported in its turn, unless something before it explains it."""
+        if traits.is_narrowed(op):
+            where = f"{op.output_values[0].device} has no float64, and gives float32"
+            self._ledger.notes.append(f"The {side}'s {where} at {op.source}.")
         lone = self._lone_gradient
         if lone and (lone.side, lone.index) == (side, op.index):
             is_explained = self._has_rerouted or self.steering.has_parted(op)
@@ -108,9 +114,11 @@ class Departures:
             self.accept(pair)
             return is_moot or not pair.is_cast
         inputs = inputs_of(*pair.sides)
-        arguments = argument_differences(*pair.ops, 16 * self.steering.scalar_drift(op))
+        arguments = differing_arguments(pair, 16 * self.steering.scalar_drift(op))
         context = inputs + self._forward_inputs(pair)
-        if pair.has_other_shapes and self.lineage.inherits(context):
+        if self._inherits_unseen(pair, context) or (
+            pair.has_other_shapes and self.lineage.inherits(context)
+        ):
             self.accept(pair)
             self.lineage.inherited.add_pair(pair)
             return True
@@ -145,11 +153,21 @@ class Departures:
             return True
         if not suspects and not self._disagrees(region, [exits], on_sides(exits)):
             return True
+        computes = any(traits.role(op) == "compute" for side in SIDES for op in region.ops(side))
+        if not (suspects or computes) and self.lineage.inherits(on_sides(exits)):
+            return False  # after a fault, values no longer tell which unnamed result is which
         if not suspects:
             found = explanations.region(self.anchors, region, [exits], None, [], self.cleared, what)
-            suspects = [Suspect(found)]
+            suspects = [Suspect(self._sharpened(found, region))]
         self._convict(suspects[0], None)
         return False
+
+    def _inherits_unseen(self, pair: Pair, inputs: Inputs) -> bool:
+        """What an opaque op read is not recorded, and may be anything that a fault has reached."""
+        if self.lineage.inherits(inputs) and pair.gap < math.inf:
+            self._inherited_gap = max(self._inherited_gap, pair.gap)
+        is_opaque = pair.candidate.kind == "opaque"
+        return is_opaque and 0 < pair.gap <= _OPAQUE_GROWTH * self._inherited_gap
 
     def _forward_inputs(self, pair: Pair) -> Inputs:
         """A gradient may be a constant, and still have its shape from a forward op that differs."""
@@ -196,7 +214,7 @@ class Departures:
     ) -> Suspect | None:
         links, rounding = self._indirect_inputs(pair), coarsest_unit(*pair.ops)
         is_other_call = bool(arguments or pair.other_shape or pair.has_unmatched_inputs)
-        if not is_other_call and _are_close(links, rounding):
+        if not (is_other_call or has_other_options(pair)) and _are_close(links, rounding):
             if links:
                 self.clear(collect(self.anchors, links))
             return None
@@ -206,11 +224,16 @@ class Departures:
             return None
         own = arguments if _are_close(links, rounding + 2 * self.drift) else []
         finding = explanations.region(self.anchors, region, exits, pair, own, self.cleared, "")
-        suspect = Suspect(finding, region.apart, pair.gap)
+        suspect = Suspect(self._sharpened(finding, region), region.apart, pair.gap)
         is_certain = finding.cause == "random" or (own and pair.same_code and not pair.other_shape)
         if is_certain or self._is_end(pair):
             self._convict(suspect, pair)
         return suspect
+
+    def _sharpened(self, finding: Finding, region: Region) -> Finding:
+        is_vague = finding.cause == "structure" and not region.as_recorded
+        twins = blame_twins(region, self.drift, self.lineage.inherited) if is_vague else None
+        return twins or finding
 
     @staticmethod
     def _exits(pair: Pair, links: list[ValuePair]) -> list[ValuePair]:
@@ -231,12 +254,27 @@ class Departures:
         if region.agrees:
             self.clear(region)
             return False
+        if self._reads_unshared_error(region):
+            return False
         is_blind = region.apart == math.inf
         if (is_blind or region.as_recorded) and self.lineage.inherits(inputs):
             return False
         # A near tie may send a token to another expert. The results will tell if that matters.
         is_flipped = is_blind and self.lineage.flipped.reaches(inputs)
         return not (is_flipped or self.lineage.rerouted.reaches(inputs))
+
+    def _reads_unshared_error(self, region: Region) -> bool:
+        """A paired op's output may have no twin to start from, as a packed dropout mask has not."""
+        flow = self._flows["candidate"]
+        entering = (value for part in region.parts["candidate"] for value in part.dependencies)
+        return self.lineage.inherited.reaches(
+            ("candidate", value)
+            for value in entering
+            if (writer := flow.writer(value))
+            and writer.rng is not None
+            and self.anchors.holds("candidate", writer)
+            and not (self.anchors.twins(value) or flow.is_scratch(value))
+        )
 
     def _has_come_together(self, pair: Pair, suspect: Suspect) -> bool:
         suspect.age += 1
