@@ -1,0 +1,16 @@
+"""The simulated device's switches, with torch_npu's names and defaults."""
+
+import os
+from types import SimpleNamespace
+
+import torch
+
+MATMUL = SimpleNamespace(allow_hf32=False)
+CONV = SimpleNamespace(allow_hf32=True)
+IS_COMPATIBLE = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+SEED_OFFSET = 0xA5CE  # one seed gives other numbers here than on the CPU
+GENERATOR = torch.Generator().manual_seed(SEED_OFFSET)
+
+
+def is_support_inf_nan():
+    return os.environ.get("INF_NAN_MODE_ENABLE") != "0"
