@@ -76,6 +76,7 @@ def test_exact_gelu_is_a_kernel_fault_at_its_line(compared):
     assert (report.culprit.side, report.culprit.module) == ("candidate", "blocks.0")
     assert "F.gelu(" in report.culprit.source.code
     assert [finding.op for finding in report.findings] == ["aten.gelu", "aten.gelu_backward"]
+    assert "TORCH_NPU_USE_COMPATIBLE_IMPL=1" in str(report)
 
 
 def test_dropout_is_random_at_its_line(compared):

@@ -3,6 +3,7 @@
 A mode earns no wider budget. The op is judged again as the mode would have computed it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -16,7 +17,7 @@ from opdiff._devices.environment import saturation_key
 from opdiff._devices.switches import SWITCHES
 from opdiff._judge.metrics import differences, norm
 from opdiff._judge.rating import judge_op, judge_part
-from opdiff._judge.replay import Part, parts_of, replay
+from opdiff._judge.replay import CannotReplay, Part, parts_of, replay
 from opdiff._judge.scoring import Judgement
 from opdiff._ops import traits
 from opdiff._ops.products import PRODUCTS, Product
@@ -28,6 +29,10 @@ _BITS_KEPT = {"TF32": (10,), "HF32": (10, 11), "bfloat16": (7,)}
 _RULES = ("nearest even", "nearest away", "towards zero")
 _SLOPE_SLACK = 0.3
 _TRANSFORM_GROWTH = 4  # how much more than its operands' rounding a fast convolution may lose
+_TANH_GELU = (
+    "On npu, GELU computes the tanh approximation whatever `approximate` says. For the exact one, "
+    "set TORCH_NPU_USE_COMPATIBLE_IMPL=1 or call torch_npu.npu_gelu."
+)
 
 
 class Review(NamedTuple):
@@ -54,10 +59,21 @@ def review(op: Op, judgement: Judgement, environment: Mapping[str, Any]) -> Revi
             "zero. Chips that can do otherwise do so with INF_NAN_MODE_ENABLE=1."
         )
         op, found = plain, Review(judge_op(plain), note)
+    if device == "npu" and found.judgement.is_wrong and _is_tanh_gelu(op):
+        return Review(found.judgement, _TANH_GELU)
     product = PRODUCTS.get(op.name)
     if found.judgement.is_wrong and product and (device, product.kind) in SWITCHES:
-        return _review_product(op, product, device, environment) or found
+        with contextlib.suppress(CannotReplay):  # the first judgement then stands
+            return _review_product(op, product, device, environment) or found
     return found
+
+
+def _is_tanh_gelu(op: Op) -> bool:
+    """Documented, yet another function than was asked for, so it stays a fault."""
+    if op.name not in ("aten.gelu", "aten.gelu_", "aten.gelu_backward"):
+        return False
+    arguments = {**op.arguments, "approximate": "tanh"}
+    return not judge_op(dataclasses.replace(op, arguments=arguments)).is_wrong
 
 
 def _with_elements(value: Value, compute: Callable[[], Tensor]) -> Value:

@@ -39,7 +39,8 @@ def _npu_backward(grad_output: Tensor, mask: Tensor, p: float, **_: Any) -> Tens
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(DRAWING, _dropout),
+    "aten.native_dropout": _dropout,
+    "npu._npu_dropout": _dropout,
     "aten.native_dropout_backward": _masked,
     "npu.npu_dropout_backward": _npu_backward,
 }

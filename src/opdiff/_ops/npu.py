@@ -23,6 +23,8 @@ def _matmul_backward(
         other, grad = other[:, None], grad[..., None]
     if self.dim() == 1:
         self, grad = self[None], grad[..., None, :]
+    if (grad.shape[-2], self.shape[-1], grad.shape[-1]) != (self.shape[-2], *other.shape[-2:]):
+        raise ValueError("the gradient does not fit the operands")
     gradients: list[Tensor | None] = []
     factors = ((self, grad, other.mH), (other, self.mH, grad))
     for slot, (operand, left, right) in zip(recorded.returned, factors, strict=True):

@@ -90,7 +90,7 @@ def _sequences(
         while len(spans) > 1 and all(span.start == span.stop for span in spans[-1]):
             spans.pop()
     pse, sink = options["pse"], options.get("sink")
-    extras = {
+    extras: dict[str, Any] = {
         "bias": None if pse is None else pse * scale,  # it is added before the scaling
         "sink": None if sink is None else sink.view(-1, 1, 1),
     }
