@@ -368,11 +368,13 @@ def test_layers_called_in_another_order_are_a_match():
 
 
 def test_random_op_that_differs_slightly_from_one_seed_is_not_blamed_on_the_seed():
-    wrong = trace_of(
-        torch.native_dropout, X, 0.5, True, fault=planted("native_dropout", scaled(0.1))
-    )
-    report = opdiff.compare(trace_of(torch.native_dropout, X, 0.5, True), wrong)
-    assert blamed(report) == ("aten.native_dropout", "tolerance")
+    for name, arguments, cause in (
+        ("native_dropout", (X, 0.5, True), "kernel"),  # it returns its mask, so it can be replayed
+        ("poisson", (X.abs() + 3,), "tolerance"),
+    ):
+        draw = getattr(torch, name)
+        wrong = trace_of(draw, *arguments, fault=planted(name, scaled(0.1)))
+        assert blamed(opdiff.compare(trace_of(draw, *arguments), wrong)) == (f"aten.{name}", cause)
 
 
 def test_token_sent_to_another_expert_is_a_flipped_choice_and_not_structure():

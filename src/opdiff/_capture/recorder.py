@@ -19,6 +19,7 @@ from opdiff._capture.stacks import Stack
 from opdiff._capture.values import PendingWrite, Values
 from opdiff._devices.backend import rng_fingerprint
 from opdiff._devices.environment import describe_environment
+from opdiff._devices.switches import switched_on
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
 from opdiff._trace.model import GRADIENT_OF, GRAPH_CALL, UNNAMED_LEAF
@@ -69,6 +70,7 @@ class Recorder:
         self._json: dict[str, int] = {}
         self._kernels: set[str] = set()
         self._environment: dict[str, Any] = {}
+        self._switches: dict[str, Any] = {}
 
     @property
     def next_index(self) -> int:
@@ -212,6 +214,9 @@ class Recorder:
             if name in written_names:
                 written += range(first, len(tensors))
         inputs = [self._values.read(t, place, for_view=signature.views) for t in tensors]
+        if (switches := switched_on(signature.name, tensors)).keys() - self._switches.keys():
+            self._switches |= switches
+            self._writer.note("environment", switches)
         random_source = _random_source(arguments, tensors) if signature.may_draw else None
         return Call(
             signature=signature,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opdiff._capture.memory import Memory, Seen, Span, byte_range
-from opdiff._devices.backend import describe_device
+from opdiff._devices.backend import describe_device, is_being_captured
 from opdiff._trace import Layout, schema
 from opdiff._trace.schema import NONE
 from opdiff._trace.writer import Place, TraceWriter
@@ -36,7 +36,7 @@ def skip_reason(tensor: torch.Tensor) -> str | None:
         return "tensor without data"
     if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
         return "tensor without data"  # FSDP frees the storage under a live parameter
-    return None
+    return "graph capture" if is_being_captured(tensor) else None
 
 
 @dataclass(slots=True)

@@ -10,6 +10,12 @@ from opdiff._cli import comparing, recording, reproducing, showing
 from opdiff._errors import OpdiffError
 from opdiff._version import __version__
 
+_NO_CANN = (
+    "opdiff: error: torch_npu is installed but cannot load ({}), which stops torch from loading. "
+    "Install CANN and source its set_env.sh. To compare traces or record on a CPU without it, "
+    "set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+)
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -55,7 +61,10 @@ def main() -> None:
 
         complain(error)
         sys.exit(2)
-    except Exception:  # Python's own status of 1 would read as "diverged"
+    except Exception as error:  # Python's own status of 1 would read as "diverged"
+        if str(error).startswith("Failed to load the backend extension: torch_npu"):
+            print(_NO_CANN.format(error.__cause__), file=sys.stderr)
+            sys.exit(2)
         traceback.print_exc()
         print(
             "opdiff: this is a bug in opdiff. Please report it with the traceback.", file=sys.stderr

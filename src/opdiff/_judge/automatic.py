@@ -25,6 +25,7 @@ class AutomaticJudge:
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
         self._garbage = Garbage()
+        self._environments = {side: flow.trace.environment for side, flow in flows.items()}
         self._ends = Ends(flows, self.departures)
         self._awaiting: dict[tuple[Side, int], bool] = {}  # unpaired ops, and if they were replayed
 
@@ -74,7 +75,7 @@ class AutomaticJudge:
         if self._garbage.explains_op(side, op):
             self._ledger.skipped(UNINITIALISED)
             return
-        check = check_kernel(side, op)
+        check = self._check(side, op)
         if is_guilty := self._is_guilty(check):
             closing = f"The {other(side)} does not run this op."
             self.departures.report(kernel_finding(check, f"The {side}'s kernel", closing))
@@ -84,6 +85,11 @@ class AutomaticJudge:
             self._awaiting[side, op.index] = check.judgement is not None
         if not is_move:
             self._ends.add_unpaired(side, op)
+
+    def _check(self, side: Side, op: Op) -> Check:
+        check = check_kernel(side, op, self._environments[side])
+        self._ledger.notes += check.notes
+        return check
 
     def _is_guilty(self, check: Check) -> bool:
         """Kernels disagree about NaNs, which is no news where an earlier fault made them."""
@@ -111,7 +117,7 @@ class AutomaticJudge:
 
     def _judge_differing(self, pair: Pair) -> None:
         inherits = self._lineage.inherits(inputs_of(*pair.sides))
-        checks = [check_kernel(side, op) for side, op in pair.sides]
+        checks = [self._check(side, op) for side, op in pair.sides]
         is_explained = self._blame_kernel(pair, checks)
         # Where both sides are wrong alike, the reference that they were held to is in doubt.
         doubt = "both sides are far from its float64 reference" * (

@@ -1,6 +1,6 @@
 """Findings for departures: which op to name, and what to say about it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from opdiff._findings import SIDES, Finding, Metrics, Side
@@ -158,9 +158,10 @@ def _likeliest(ops: dict[Side, list[Op]], cleared: set[tuple[Side, int]]) -> dic
 
 
 def _differing_weights(found: Region) -> tuple[Op, ValuePair] | None:
-    def named(side: Side) -> dict[tuple[str, tuple[int, ...]], tuple[Op, Value]]:
+    def named(side: Side) -> dict[Hashable, tuple[Op, Value]]:
+        # A square weight and its transpose differ only in their strides.
         return {
-            (value.label, value.shape): (part.op, value)
+            (value.label, value.shape, len(value.shape) == 2 and value.strides): (part.op, value)
             for part in reversed(found.parts[side])
             for value in part.inputs
             if value.label and value.writer is None and not value.skipped

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opdiff._ops import replayable, traits
 from opdiff._ops.numbers import is_inexact, wide_dtype
 from opdiff._ops.references import FORMULAS
+from opdiff._ops.uncovered import uncovered
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Device, Slot, Unrecorded, leaves, map_leaves, positions
 from opdiff._trace.model import GRAPH_OUTPUTS
@@ -101,6 +102,8 @@ def obstacle(op: Op) -> str | None:
         return "raised" if op.raised else op.kind
     if not (is_identity or is_formula(op)) and traits.allowed_kernel(op.name, op.overload) is None:
         return "no float64 reference"
+    if op.name in FORMULAS and traits.registration(op).reference is None and (why := uncovered(op)):
+        return why
     for value in (*traits.read_inputs(op).values(), *op.output_values):
         if value.skipped or value.numel > _MOST_ELEMENTS:
             return value.skipped or "too large"
@@ -206,7 +209,7 @@ def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
     if (reference := traits.registration(op).reference) is not None:
         return _call_reference(reference, bound)
     if op.name in FORMULAS:
-        return FORMULAS[op.name](**bound)
+        return FORMULAS[op.name](**bound, recorded=op)
     kernel = traits.allowed_kernel(op.name, op.overload)
     if wide and kernel._overloadname.endswith("dtype") and "out_dtype" in bound:
         del bound["out_dtype"]  # float64 has no wider type to accumulate into

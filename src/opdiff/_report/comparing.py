@@ -71,4 +71,6 @@ def check_file(path: FilePath, on: str | None, progress: Progress) -> Report:
             f"On {target}, the kernel",
         )
     with Trace(path) as trace:
+        if on is None:
+            replay = functools.partial(replay, environment=trace.environment)
         return Report(judge_one(trace, replay, subject, progress), {"candidate": trace}, on=on)
