@@ -260,3 +260,17 @@ def test_a_result_that_aliases_an_input_is_a_fault_once_it_is_written_to(writes)
         assert report.culprit.source.line == line_of(program, "x * 1")
     else:
         assert_match(report)
+
+
+@pytest.mark.parametrize("mode", ["tf32", "ieee"])
+def test_a_kernel_that_uses_tf32_is_a_fault_only_while_that_is_off(mode, monkeypatch):
+    def in_tf32(left, right):
+        short = ((x.view(torch.int32) + 0x1000 & ~0x1FFF).view(x.dtype) for x in (left, right))
+        return torch.mm(*short)
+
+    def program(compile):
+        compile(lambda a, b: (a @ b).tanh())(torch.randn(16, 32), torch.randn(32, 8))
+
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", mode)
+    report = against_eager(program, swapping(aten.mm.default, in_tf32))
+    assert report.verdict == ("match" if mode == "tf32" else "diverged")

@@ -4,8 +4,12 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
+from opdiff._devices.switches import SWITCHES
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.replay import Part
+from opdiff._ops.products import PRODUCTS
 from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL
 
@@ -16,6 +20,13 @@ class Sighting(NamedTuple):
     twin: Value
     seen: Value
     record: Op
+
+
+@dataclass(frozen=True, eq=False)
+class ReducedPart(Part):
+    """A product under TF32 or the like, whose operands may be rounded by this much."""
+
+    rounding: float
 
 
 @dataclass(slots=True)
@@ -73,7 +84,17 @@ def region(
         for part in flow.writing_parts(value):
             found[part.key] = part
             pending += part.dependencies
-    return [found[key] for key in sorted(found)]
+    return [_as_computed(flow, found[key]) for key in sorted(found)]
+
+
+def _as_computed(flow: Dataflow, part: Part) -> Part:
+    product, value = PRODUCTS.get(part.op.name), next(iter(part.output_values), None)
+    if product is None or value is None or value.dtype != torch.float32:
+        return part
+    switch = SWITCHES.get((value.device.partition(":")[0], product.kind))
+    if switch is None or (mode := switch.mode_in(flow.trace.environment)) is None:
+        return part
+    return ReducedPart(part.op, part.member, part.outputs, 2**-8 if mode == "bfloat16" else 2**-11)
 
 
 def ops_of(parts: Iterable[Part]) -> list[Op]:

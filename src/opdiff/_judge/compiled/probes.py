@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opdiff._judge.budget import least_spread, output_unit, working_unit
-from opdiff._judge.compiled.calls import Sighting
+from opdiff._judge.compiled.calls import ReducedPart, Sighting
 from opdiff._judge.metrics import gap, is_mask, same_bytes
 from opdiff._judge.replay import Part
 from opdiff._judge.rerun import Rerun
@@ -82,6 +82,8 @@ class Probe(Rerun):
         )
         sums = not (is_exact or is_elementwise or part.member is not None)
         self._input_noise = output_unit(part, part.outputs[0]) if sums and part.outputs else 0.0
+        if isinstance(part, ReducedPart):
+            self._input_noise = part.rounding / self._scale
         try:
             outputs = super()._compute(part)
         finally:
