@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch._inductor.config
 from compiled_support import against_eager
 from recording_support import all_bits, recorded
 from support import assert_match, line_of, trace_of
@@ -169,6 +170,25 @@ def compiled_optimizer(compile):
     return list(model.parameters())
 
 
+def train_step(compile):
+    def step(model, x):
+        model(x).square().sum().backward()
+
+    model = Block()
+    compile(step)(model, torch.randn(4, 8))
+    return gradients(model)
+
+
+def dropout_in_a_checkpoint(compile):
+    def function(x):
+        return checkpoint(lambda x: functional.dropout(x.sin()).tanh(), x, use_reentrant=False)
+
+    x = torch.randn(32, requires_grad=True)
+    with torch._inductor.config.patch(fallback_random=True):
+        compile(function)(x).sum().backward()
+    return [x.grad]
+
+
 def backward_twice(compile):
     x = torch.randn(4, requires_grad=True)
     y = compile(lambda x: x.sin().sum())(x)
@@ -194,6 +214,8 @@ PROGRAMS = [
     autocast_and_no_grad,
     inference_mode,
     compiled_optimizer,
+    train_step,
+    dropout_in_a_checkpoint,
     backward_twice,
 ]
 QUICK = {("inductor", training), ("inductor", mutation), ("eager", training)}
@@ -209,6 +231,7 @@ QUICK = {("inductor", training), ("inductor", mutation), ("eager", training)}
         )
         for backend in ("aot_eager", "inductor", "eager")
         for program in PROGRAMS
+        if (backend, program) != ("eager", dropout_in_a_checkpoint)  # which torch refuses
     ],
 )
 def test_results_are_bit_identical_and_match_eager(backend, program):

@@ -200,16 +200,64 @@ def swapping(old, new):
     return editing(edit)
 
 
-def test_a_wrong_index_is_a_fault_and_another_of_a_tie_is_none():
-    def last_of_the_largest(x, *args):
-        return len(x) - 1 - x.flip(0).argmax()
+@pytest.mark.parametrize(("stable", "verdict"), [(False, "match"), (True, "diverged")])
+def test_another_order_of_a_tie_is_a_fault_only_where_torch_promises_one(stable, verdict):
+    def from_the_end(x, **_):
+        values, order = x.flip(0).sort(stable=True)
+        return values, len(x) - 1 - order
 
     def program(compile):
-        compile(lambda x: x.round().argmax())(torch.tensor([0.1, 1.9, 2.2, -1.0]))
+        compile(lambda x: x.round().sort(stable=stable))(torch.tensor([0.1, 1.9, 2.2, -1.0]))
 
-    assert_match(against_eager(program, swapping(aten.argmax.default, last_of_the_largest)))
-    wrong = against_eager(program, swapping(aten.argmax.default, aten.argmin.default))
-    assert blamed(wrong) == ("aten.argmax", "compiler")
+    assert against_eager(program, swapping(aten.sort.stable, from_the_end)).verdict == verdict
+
+
+def test_a_wrong_index_is_a_fault():
+    backend = swapping(aten.argmax.default, aten.argmin.default)
+    report = against_eager(lambda c: c(lambda x: x.sin().argmax())(torch.randn(9)), backend)
+    assert blamed(report) == ("aten.argmax", "compiler")
+
+
+@pytest.mark.parametrize(("dtype", "mask"), [(torch.float32, -1e9), (torch.bfloat16, -1e4)])
+def test_a_finite_mask_hides_no_fault(dtype, mask):
+    def attention(scores):
+        hidden = torch.ones(16, 16, dtype=torch.bool).triu(1)
+        return (scores / 2).masked_fill(hidden, mask).softmax(-1)
+
+    def program(compile):
+        compile(attention)(torch.randn(16, 16, dtype=dtype))
+
+    assert blamed(against_eager(program, scaling(aten.div.Tensor, 1.2))) == ("aten.div", "compiler")
+
+
+def test_a_lost_gradient_is_a_fault():
+    def lose_one(graph):
+        if graph.find_nodes(op="call_function", target=aten.cos.default):
+            graph.output_node().args = ((None, *graph.output_node().args[0][1:]),)
+
+    def program(compile):
+        a, b = (torch.randn(4, requires_grad=True) for _ in range(2))
+        compile(lambda a, b: a.sin() + b.exp())(a, b).sum().backward()
+
+    culprit = against_eager(program, editing(lose_one)).culprit
+    assert (culprit.cause, culprit.phase) == ("compiler", "backward")
+
+
+class Heads(nn.ModuleList):
+    def forward(self, x):
+        return [head(x) for head in self]
+
+
+def test_weight_decay_of_a_parameter_that_only_compiled_code_gives_a_gradient():
+    def program(compile):
+        heads = Heads(nn.Linear(4, 4) for _ in range(2))
+        optimizer = torch.optim.AdamW(heads.parameters())
+        compile(heads)(torch.randn(2, 4))[0].sum().backward()
+        optimizer.step()
+
+    culprit = against_eager(program).culprit
+    assert (culprit.cause, culprit.op) == ("compiler", "aten.addmm")
+    assert "gradient of zeros" in culprit.message
 
 
 def test_a_write_that_compiled_code_loses_is_named():
@@ -263,7 +311,7 @@ def test_a_result_that_aliases_an_input_is_a_fault_once_it_is_written_to(writes)
 
 
 @pytest.mark.parametrize("mode", ["tf32", "ieee"])
-def test_a_kernel_that_uses_tf32_is_a_fault_only_while_that_is_off(mode, monkeypatch):
+def test_a_kernel_that_uses_tf32_is_a_fault_only_while_that_is_off(mode):
     def in_tf32(left, right):
         short = ((x.view(torch.int32) + 0x1000 & ~0x1FFF).view(x.dtype) for x in (left, right))
         return torch.mm(*short)
@@ -271,6 +319,10 @@ def test_a_kernel_that_uses_tf32_is_a_fault_only_while_that_is_off(mode, monkeyp
     def program(compile):
         compile(lambda a, b: (a @ b).tanh())(torch.randn(16, 32), torch.randn(32, 8))
 
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", mode)
-    report = against_eager(program, swapping(aten.mm.default, in_tf32))
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, mode
+    try:
+        report = against_eager(program, swapping(aten.mm.default, in_tf32))
+    finally:
+        matmul.fp32_precision = before
     assert report.verdict == ("match" if mode == "tf32" else "diverged")

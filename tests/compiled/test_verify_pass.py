@@ -197,3 +197,36 @@ def test_bad_input_is_a_clear_error():
     ]:
         with pytest.raises(opdiff.OpdiffError, match=message):
             call()
+
+
+def test_a_removed_cast_is_named():
+    def before(x):
+        return x.sin().bfloat16().float().exp()
+
+    after = fx.symbolic_trace(lambda x: x.sin().exp())
+    report = verify_pass(fx.symbolic_trace(before), lambda _: after, torch.randn(64))
+    assert blamed(report) == ("aten._to_copy", "compiler")
+    assert report.culprit.details["node"] == "bfloat16"
+
+
+def test_a_write_to_a_parameter_is_a_finding():
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.ones(3), requires_grad=False)
+
+        def forward(self, x):
+            return self.shift.add(x)
+
+    def in_place(graph):
+        graph.find_nodes(op="call_method", target="add")[0].target = "add_"
+
+    assert "self.shift" in str(verify_pass(fx.symbolic_trace(Shift()), in_place, torch.ones(3)))
+
+
+def test_a_float_from_item_may_differ_by_its_tensors_rounding():
+    x = torch.randn(999)
+    before, after = (
+        fx.symbolic_trace(f) for f in (lambda x: x.sum().item(), lambda x: x.flip(0).sum().item())
+    )
+    assert_match(verify_pass(before, lambda _: after, x - x.mean()))

@@ -44,6 +44,7 @@ class AutomaticJudge:
 
     def pass_through(self, side: Side, outputs: Op, are_off: bool) -> None:
         """A compiled graph's outputs descend from their eager twins."""
+        self.departures.note_op(side, outputs)
         self._lineage.pass_on(side, outputs)
         if are_off:
             self._lineage.inherited.add_op(side, outputs)

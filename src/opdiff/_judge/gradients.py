@@ -4,7 +4,7 @@ from collections import Counter
 
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge.wording import other
-from opdiff._trace import Op, Trace, Value
+from opdiff._trace import Op, Result, Trace, Value
 
 # Two layers that no module holds together both have a `weight`, so these are counted.
 _Parameter = tuple[str, tuple[int, ...]]
@@ -17,12 +17,25 @@ def _is_filled_in(trace: Trace, gradient: Value) -> bool:
     return any(twin.writer is None and got.storage == gradient.storage for twin, got in pairs)
 
 
+def _is_updated(trace: Trace, gradient: Result) -> bool:
+    """Whether the optimizer then changes the parameter, as weight decay does."""
+    step = trace[gradient.after - 1].step
+    for op in (trace[index] for index in range(gradient.after, len(trace))):
+        if op.step > step:
+            break
+        for before, after in op.written.items():
+            old, new = op.input_values[before], op.output_values[after]
+            if old.label == gradient.parameter and old.content_hash != new.content_hash:
+                return True
+    return False
+
+
 def _gradients(trace: Trace) -> dict[int, dict[_Parameter, dict[int, Value]]]:
     """By step, parameter and storage. Accumulating into a gradient does not make another."""
     found: dict[int, dict[_Parameter, dict[int, Value]]] = {}
     for result in trace.results:
         if result.parameter and (value := result.value).writer is not None:
-            if _is_filled_in(trace, value):
+            if _is_filled_in(trace, value) and not _is_updated(trace, result):
                 continue
             parameter = result.parameter, value.shape
             in_step = found.setdefault(trace[value.writer].step, {})

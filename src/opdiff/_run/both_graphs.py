@@ -1,7 +1,6 @@
 """Runs a graph before and after a pass into one trace: the first is the twin of the second."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +19,10 @@ from opdiff._capture.recording import Recording
 from opdiff._errors import OpdiffError
 from opdiff._run.loading import describe_error
 
+_READS = ("item", "_local_scalar_dense.default", "item.default")
+_STATE = "self."
+_PLAIN = (str, bytes, int, float, complex, torch.dtype, torch.device, type(None))
+
 
 @dataclass(slots=True)
 class Recorded:
@@ -29,6 +32,7 @@ class Recorded:
     nodes: list[NodePair] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
     draws_differently: bool = False
 
 
@@ -39,22 +43,35 @@ class _Keeping(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.kept: dict[fx.Node, Tensor] = {}
+        self._read_from: dict[int, tuple[float, Tensor]] = {}
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         if n.op != "output" and (tensors := tensors_in(result)):
             self.kept[n] = tensors[0].detach().clone()
+        if type(result) is float and str(n.target).endswith(_READS):
+            self._read_from[id(result)] = result, self.env[n.all_input_nodes[0]].detach().clone()
         return result
 
     def results(self, arguments: Any) -> dict[str, Any]:
         """The outputs, and whatever else the graph may have written to."""
         outputs = by_path(run_graph(self.run, arguments))
+        # A float is judged as the tensor that it was read from, whose rounding is known.
+        read = {
+            k: self._read_from[id(v)][1] for k, v in outputs.items() if id(v) in self._read_from
+        }
+        outputs |= {path: tensor.reshape(()) for path, tensor in read.items()}
         inputs = {k: v for k, v in by_path(arguments).items() if isinstance(v, Tensor)}
         return (
             {f"output{path}": item for path, item in outputs.items()}
             | {f"args{path}": item for path, item in inputs.items()}
-            | {f"buffer {name}": item for name, item in self.module.named_buffers()}
+            | _state(self.module)
         )
+
+
+def _state(module: fx.GraphModule) -> dict[str, Tensor]:
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {f"{_STATE}{name}": tensor.detach() for name, tensor in named}
 
 
 @contextlib.contextmanager
@@ -70,7 +87,7 @@ def record_both(rewrite: Rewrite, arguments: tuple[Any, ...], name: str, path: P
     graph = Graph(rewrite.before, lambda module, _: module, name)
     tensors = tensors_in([arguments, graph.state])
     devices = graph.devices | {tensor.device for tensor in tensors}
-    buffers = copy.deepcopy([dict(m.named_buffers()) for m in (rewrite.before, rewrite.after)])
+    initial = Copies()([_state(module) for module in (rewrite.before, rewrite.after)])
     first, second, start = Copies()(arguments), Copies()(arguments), RandomState(devices)
     with Recording(path, overwrite=False):
         mode = active_mode()
@@ -87,7 +104,7 @@ def record_both(rewrite: Rewrite, arguments: tuple[Any, ...], name: str, path: P
                 recorded = Recorded(
                     draws_differently=not (drawn.is_current() or start.is_current())
                 )
-            _drop_constants(wanted, got, buffers)
+            _drop_constants(wanted, got, initial)
             pairs = _paired_results(wanted, got, recorded)
             for old, new in rewrite.pairs():
                 if old in before.kept and new in after.kept:
@@ -98,14 +115,14 @@ def record_both(rewrite: Rewrite, arguments: tuple[Any, ...], name: str, path: P
 
 
 def _drop_constants(wanted: dict[str, Any], got: dict[str, Any], initial: list[Any]) -> None:
-    """A pass may fold a buffer away or change it, as long as the graph never writes to it."""
+    """A pass may fold a weight away or change it, as long as the graph never writes to it."""
     written = set()
-    for results, buffers in zip((wanted, got), initial, strict=True):
-        for name, was in buffers.items():
-            if not torch.allclose(results[f"buffer {name}"], was, 0, 0, equal_nan=True):
-                written.add(f"buffer {name}")
+    for results, state in zip((wanted, got), initial, strict=True):
+        for name, was in state.items():
+            if not torch.allclose(results[name], was, 0, 0, equal_nan=True):
+                written.add(name)
     for results in (wanted, got):
-        for name in [n for n in results if n.startswith("buffer ") and n not in written]:
+        for name in [n for n in results if n.startswith(_STATE) and n not in written]:
             del results[name]
 
 
@@ -129,7 +146,9 @@ def _paired_results(
                 numbers = [(number + 2**63) % 2**64 - 2**63 for number in numbers]
             both = tuple(torch.tensor(number, dtype=dtype, device="cpu") for number in numbers)  # type: ignore[assignment]
         elif not all(kinds):
-            if any(kinds) or both[0] != both[1]:
+            if not (any(kinds) or all(isinstance(item, _PLAIN) for item in both)):
+                recorded.skipped.append(f"result: a {type(both[0]).__name__}")
+            elif any(kinds) or both[0] != both[1]:
                 shown = ("a tensor" if isinstance(x, Tensor) else repr(x) for x in both)
                 recorded.mismatches.append(f"{name} changes from {' to '.join(shown)}")
             continue

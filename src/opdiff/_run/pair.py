@@ -162,7 +162,7 @@ def _sharpen(report: Report, jobs: dict[Side, Job], seconds: float, progress: Pr
     """Says more of a compiled culprit than two traces can."""
     if (culprit := report.culprit) is None:
         return
-    if culprit.cause == "compiler" and seconds:
+    if culprit.cause == "compiler" and "graph_record" in culprit.details and seconds:
         with Trace(jobs[culprit.side].trace) as trace:
             found = narrow(jobs[culprit.side], lead_from(culprit, trace), seconds, progress)
             replace_culprit(report, sharpened(culprit, found, trace))

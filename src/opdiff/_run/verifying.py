@@ -1,6 +1,5 @@
 """`opdiff.verify_pass`."""
 
-import copy
 import dataclasses
 import tempfile
 from collections.abc import Callable
@@ -8,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import fx
+from torch._subclasses import FakeTensor
 
-from opdiff._capture.compiled.rewrites import NodePair, Rewrite, rewritten, spelled
+from opdiff._capture.compiled.rewrites import NodePair, Rewrite, copy_of, rewritten, spelled
+from opdiff._capture.compiled.scopes import tensors_in
+from opdiff._capture.mode import is_tracing
 from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES, Finding, Outcome
 from opdiff._judge.compiled.calls import Pass, Sighting, ops_of, pass_ending_at
-from opdiff._judge.compiled.findings import against_eager, op_behind
+from opdiff._judge.compiled.casts import removed_cast
+from opdiff._judge.compiled.findings import against_eager, lost_cast, op_behind
 from opdiff._judge.compiled.inspection import Inspection
 from opdiff._judge.compiled.rewrites import wrong_among
 from opdiff._judge.dataflow import Dataflow
@@ -63,12 +66,21 @@ def verify_pass(
     if not callable(fx_pass):
         raise OpdiffError(f"fx_pass must be a function, but is {fx_pass!r}.")
     name = getattr(fx_pass, "__name__", type(fx_pass).__name__)
+    arguments = tuple(args) if isinstance(args, tuple | list) else (args,)
+    if (
+        any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors_in(arguments))
+        or is_tracing()
+    ):
+        raise OpdiffError(
+            "verify_pass needs tensors with real values. In a backend, keep the graph, and verify "
+            "the pass after compiling."
+        )
+    before = copy_of(graph_module)
     try:
         after = rewritten(graph_module, fx_pass)
     except Exception as error:
         raise OpdiffError(f"The pass {name} raised {describe_error(error)}") from error
-    rewrite, tolerance = Rewrite(copy.deepcopy(graph_module), after), Tolerance(rtol, atol)
-    arguments = tuple(args) if isinstance(args, tuple | list) else (args,)
+    rewrite, tolerance = Rewrite(before, after), Tolerance(rtol, atol)
     with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
         recorded = record_both(rewrite, arguments, name, Path(folder, "pass.h5"))
         with Trace(Path(folder, "pass.h5")) as trace, plain_torch():
@@ -97,11 +109,15 @@ class _Verification:
         ledger.notes += self._recorded.notes
         if self._rewrite.changes_nothing:
             ledger.notes.append("The pass left every node of this graph as it was")
+        for reason in self._recorded.skipped:
+            ledger.skipped(reason)
         identical = self._count(ledger)
         verdicts = wrong_among(self._inspection, list(self._results.values()), self._tolerance)
         wrong = [name for name, is_wrong in zip(self._results, verdicts, strict=True) if is_wrong]
         if wrong:
             ledger.add(self._wrong_result(wrong[0]))
+        elif removed := self._removed_cast():
+            ledger.add(removed)
         elif mismatches := self._recorded.mismatches:
             last = self._ops[-1] if self._ops else self._call.end
             message = f"The pass changes what the graph gives: {'; '.join(mismatches[:3])}."
@@ -124,6 +140,17 @@ class _Verification:
             ledger.compared(op)
         ledger.computing_compared += any(sighting.twin.numel for sighting in compared[:1])
         return len(ops) * all(same_bytes(twin, seen) for twin, seen, _ in compared)
+
+    def _removed_cast(self) -> Finding | None:
+        if self._tolerance.is_given:
+            return None
+        removed = removed_cast(self._inspection, self._call, list(self._results.values()))
+        if removed is None:
+            return None
+        found = lost_cast(self._flow, self._call, removed)
+        name = self._call.begin.arguments["backend"]
+        details = {"stage": "pass", "pass": name, "node": node_of(removed.cast), "replaced_by": []}
+        return dataclasses.replace(found, details=details)
 
     def _wrong_result(self, name: str) -> Finding:
         verdicts = wrong_among(self._inspection, list(self._nodes.values()), self._tolerance)

@@ -25,6 +25,11 @@ _COMPILED_NODE = "CompiledFunctionBackward"
 _ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
+def _hook(method: Callable[..., None], *bound: Any) -> Callable[..., None]:
+    """`backward()` may be called inside a compiled function, where Dynamo traces every frame."""
+    return functools.partial(torch.compiler.disable(method), *bound)
+
+
 class Entries:
     """Where autograd stands before a call, which may write to its inputs."""
 
@@ -49,6 +54,10 @@ class Entries:
                 found[number] = node
                 pending += (behind for behind, _ in node.next_functions)
         return [found[number] for number in sorted(found)]
+
+
+def _or_zeros(gradient: Any, like: Any) -> Any:
+    return torch.zeros_like(like) if gradient is None else gradient
 
 
 class _AdditionMode(QuietMode):
@@ -109,12 +118,12 @@ class BackwardPass:
             number = node._sequence_nr()
             edges = [n and (n._sequence_nr(), slot) for n, slot in node.next_functions]
             if node.name() == _COMPILED_NODE:
-                node.register_prehook(functools.partial(self._before_graph, number))
-                node.register_hook(self._after_graph)
+                node.register_prehook(_hook(self._before_graph, number))
+                node.register_hook(_hook(self._after_graph))
                 leading.add(number)
             elif not self._obstacle and any(edge and edge[0] in leading for edge in edges):
-                node.register_prehook(functools.partial(self._before_view, number))
-                node.register_hook(functools.partial(self._after_view, edges))
+                node.register_prehook(_hook(self._before_view, number))
+                node.register_hook(_hook(self._after_view, edges))
                 leading.add(number)
 
     def _arrive(self, number: int, gradients: Gradients) -> None:
@@ -193,11 +202,11 @@ class BackwardPass:
                 inputs, results = tensors_in(cotangents), tensors_in(gradients)
                 self._records.end_unseen(inputs, results, [], self._obstacle)
                 return
-            # AOTAutograd gives zeros where eager gives no gradient at all.
+            # No gradient counts as zeros, which AOTAutograd gives where eager gives none.
             pairs = [
-                (torch.zeros_like(got) if twin is None else twin, got)
+                (_or_zeros(twin, got), _or_zeros(got, twin))
                 for twin, got in zip(twins, gradients, strict=True)
-                if got is not None
+                if not (twin is None and got is None)
             ]
             assert self._random_state is not None
             self._records.end(

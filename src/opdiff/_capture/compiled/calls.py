@@ -81,7 +81,7 @@ class _ForwardCall:
         return returned
 
     def _run_twin(self) -> _Twin | None:
-        copies, module = Copies(), self._graph.module
+        copies, module = Copies(), self._graph.twin
         devices = self._graph.devices | {tensor.device for tensor in self._inputs}
         try:
             for tensor in self._inputs:

@@ -1,5 +1,6 @@
 """A graph as Dynamo hands it to a backend, kept apart from whatever the backend does to it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from opdiff._capture.values import skip_reason
 from opdiff._ops import tables
@@ -29,6 +31,11 @@ def duplicate(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(child, fx.GraphModule):
             copy.add_module(name, duplicate(child))
     return copy
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **_options: Any) -> Any:
+    """Run eagerly, torch's own op would draw other random numbers when it recomputes."""
+    return checkpoint(fx.Interpreter(body).run, *args, use_reentrant=False)
 
 
 def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
@@ -68,7 +75,7 @@ def _has_effect(target: Any) -> bool:
 
 @dataclass(eq=False)
 class Graph:
-    """`module` is the eager twin. `options` are those of `torch.compile`, for a reproducer."""
+    """`options` are those of `torch.compile`, for a reproducer."""
 
     module: fx.GraphModule
     backend: Backend
@@ -83,6 +90,16 @@ class Graph:
         self.devices = {tensor.device for node in nodes for tensor in example_tensors(node)}
         self.is_dynamic = any(is_symbolic(node) for node in nodes if node.op == "placeholder")
         self._effect = next((node.target for node in nodes if _has_effect(node.target)), None)
+
+    @functools.cached_property
+    def twin(self) -> fx.GraphModule:
+        """`module`, fit to run eagerly."""
+        twin = duplicate(self.module)
+        for node in all_nodes(twin):
+            if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                node.target = _checkpoint
+                node.graph.owning_module.recompile()  # type: ignore[union-attr]
+        return twin
 
     @property
     def state(self) -> dict[str, Tensor]:

@@ -1,12 +1,13 @@
 """Applies an FX pass to a copy of a graph, and says which nodes stand for which afterwards."""
 
 import copy
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from opdiff._errors import OpdiffError
@@ -24,8 +25,18 @@ def _takes_a_graph(fx_pass: Callable[..., Any]) -> bool | None:
     return False if "GraphModule" in spelled else True if "Graph" in spelled else None
 
 
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """`deepcopy` alone refuses a computed tensor, such as the weight of `weight_norm`."""
+    held = (item for part in module.modules() for item in vars(part).values())
+    computed = (item for item in held if isinstance(item, Tensor) and not item.is_leaf)
+    try:
+        return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+    except Exception as error:  # whatever the module holds decides what copying raises
+        raise OpdiffError(f"The graph module cannot be copied: {error}") from None
+
+
 def _apply(module: fx.GraphModule, fx_pass: Callable[..., Any], to_graph: bool) -> fx.GraphModule:
-    module = copy.deepcopy(module)
+    module = copy_of(module)
     result = fx_pass(module.graph if to_graph else module)
     result = getattr(result, "graph_module", result)  # a `PassResult`
     if isinstance(result, fx.GraphModule):
@@ -49,7 +60,13 @@ def rewritten(module: fx.GraphModule, fx_pass: Callable[..., Any]) -> fx.GraphMo
 
 
 def by_path(item: Any) -> dict[str, Any]:
-    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(item)[0]}
+    found = {}
+    for path, leaf in tree_flatten_with_path(item)[0]:
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found |= {keystr(path) + rest: x for rest, x in by_path(vars(leaf)).items()}
+        else:
+            found[keystr(path)] = leaf
+    return found
 
 
 def _sources(node: fx.Node) -> dict[str, fx.Node]:

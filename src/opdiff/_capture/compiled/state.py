@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdiff._capture.values import skip_reason
+
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     tensor = torch.empty(0, dtype=like.dtype, device=like.device)
@@ -43,6 +45,8 @@ class Copies:
             return type(item)({key: self(member) for key, member in item.items()})
         if not isinstance(item, Tensor):
             return item
+        if skip_reason(item):  # such as a sparse tensor, which has no one storage
+            return item.detach().clone()
         if id(item) not in self._tensors:
             storage = item.untyped_storage()
             if storage._cdata not in self._storages:

@@ -24,14 +24,14 @@ class RemovedCast(NamedTuple):
     between: list[Op]
 
 
-def removed_cast(inspection: Inspection, call: Pass) -> RemovedCast | None:
+def removed_cast(inspection: Inspection, call: Pass, outputs: list[Sighting]) -> RemovedCast | None:
     """Only once the outputs are known to be right for a program without its casts."""
     flow = inspection.flow
     if not any(is_users_narrowing(flow.trace[index]) for index in call.twin):
         return None
     # A model that is given 16-bit tensors has chosen to live with their rounding.
     accepted = max((unit(value.dtype) for value in call.begin.input_values), default=0.0)
-    for output in call.outputs:
+    for output in outputs:
         twin, seen, _ = output
         if seen.skipped or inspection.why_not_judged(twin):
             continue

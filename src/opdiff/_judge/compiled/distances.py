@@ -18,6 +18,9 @@ from opdiff._ops.numbers import as_comparable, as_float64, is_inexact
 from opdiff._trace import Value
 
 QUICK, THOROUGH = 2, 16  # probes
+_MASKED = -9e3
+# torch promises the first index of a tie for these, and for a stable sort.
+_FIRST_OF_A_TIE = ("aten.argmax", "aten.argmin", "aten.max", "aten.min")
 _TYPICAL, _WORST = 1.5, 3.0  # times the probes' own distance
 
 
@@ -39,12 +42,24 @@ def _grown(size: Size, tensor: Tensor) -> Size:
     return Size(math.hypot(size.length, norm(tensor)), max(size.largest, largest))
 
 
+def _has_finite_masks(tensor: Tensor) -> bool:
+    """Such as -1e4 or -1e9 among attention scores, beside which no error would show."""
+    if not (tensor.dtype.is_floating_point and is_inexact(tensor.dtype) and tensor.numel()):
+        return False
+    tensor = as_comparable(tensor)
+    return not tensor.min() > _MASKED and bool((tensor.abs() < -_MASKED / 10).any())
+
+
 def apart(want: Tensor, got: Tensor) -> tuple[Size, Size]:
     """The size of their difference, and of what is finite in `want`. Masks count for neither."""
     error = size = Size()
+    has_masks = _has_finite_masks(want)
     for left, right in chunks(want, got):
         if is_inexact(left.dtype) or is_inexact(right.dtype):
             kept, _, difference = differences(left, right)
+            if has_masks:
+                masked = (kept < _MASKED) & (difference.abs() < -0.1 * kept)
+                kept, difference = kept.masked_fill(masked, 0), difference.masked_fill(masked, 0)
             size = _grown(size, kept.nan_to_num(0, 0, 0))
         else:
             difference = (as_comparable(left) != as_comparable(right)).double()
@@ -112,6 +127,8 @@ def _breaks_a_tie(sighting: Sighting, parts: list[Part], known: Known) -> bool:
     twin = sighting.twin
     part = next((p for p in parts if any(v.version == twin.version for v in p.output_values)), None)
     if part is None or part.op.name not in CHOICES or not twin.fills_storage:
+        return False
+    if part.op.name in _FIRST_OF_A_TIE or part.op.arguments.get("stable"):
         return False
     at = next(at for at in part.outputs if part.op.output_values[at].version == twin.version)
     source, indices = Probe(known).values(parts, [part.inputs[0], part.op.output_values[at]])

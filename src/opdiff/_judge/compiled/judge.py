@@ -79,7 +79,7 @@ class CompiledJudge:
         if inspection.other_draw:
             return findings.other_draw(flow, inspection.other_draw)
         is_forward = call.forward == call.begin.index
-        if is_forward and (removed := removed_cast(inspection, call)):
+        if is_forward and (removed := removed_cast(inspection, call, call.outputs)):
             return findings.lost_cast(flow, call, removed)
         return findings.wrong_number(flow, call)
 

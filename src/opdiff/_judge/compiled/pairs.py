@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opdiff._align import Row
 from opdiff._findings import SIDES, Finding, Side
-from opdiff._judge.compiled.calls import pass_ending_at
+from opdiff._judge.compiled.calls import pass_ending_at, twin_of
 from opdiff._judge.compiled.judge import CompiledJudge
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.ledger import Ledger
@@ -14,6 +14,16 @@ from opdiff._judge.wording import other
 from opdiff._ops import traits
 from opdiff._trace import Op
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
+
+_FILLED_IN = (
+    "The {side}'s compiled backward pass gives `{name}` a gradient of zeros where eager "
+    "gives None, so the optimizer no longer skips it. Set its .grad to None before the step."
+)
+
+
+def _moved(finding: Finding, op: Op) -> Finding:
+    moved = Finding.at(op, finding.side, finding.cause, finding.message)
+    return dataclasses.replace(moved, metrics=finding.metrics, details=finding.details)
 
 
 class RevisingLedger(Ledger):
@@ -64,11 +74,15 @@ class CompiledCalls:
                 last = finding.index if side == finding.side else self._reached[side]
                 if alias := judge.alias_before(last):
                     return alias
+        if op.name == GRAPH_OUTPUTS and (names := finding.details.get("parameters")):
+            message = _FILLED_IN.format(side=finding.side, name=names[0])
+            finding = dataclasses.replace(finding, cause="compiler", message=message)
+            ops = twin_of(trace, pass_ending_at(trace, op).forward)
+            users = (each for each in ops if any(v.label == names[0] for v in each.input_values))
+            return _moved(finding, next((u for u in users if traits.role(u) != "view"), op))
         if op.name == GRAPH_OUTPUTS:  # no op of the user's, so name the graph's last one
             ops = (trace[index] for index in reversed(pass_ending_at(trace, op).twin))
-            op = next((each for each in ops if traits.role(each) == "compute"), op)
-            moved = Finding.at(op, finding.side, finding.cause, finding.message)
-            return dataclasses.replace(moved, metrics=finding.metrics, details=finding.details)
+            return _moved(finding, next((o for o in ops if traits.role(o) == "compute"), op))
         if (
             finding.cause == "precision"
             and op.parent is None
