@@ -69,7 +69,7 @@ class _Keeping(fx.Interpreter):
         )
 
 
-def _state(module: fx.GraphModule) -> dict[str, Tensor]:
+def _state(module: torch.nn.Module) -> dict[str, Tensor]:
     named = (*module.named_parameters(), *module.named_buffers())
     return {f"{_STATE}{name}": tensor.detach() for name, tensor in named}
 

@@ -60,7 +60,7 @@ def rewritten(module: fx.GraphModule, fx_pass: Callable[..., Any]) -> fx.GraphMo
 
 
 def by_path(item: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for path, leaf in tree_flatten_with_path(item)[0]:
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             found |= {keystr(path) + rest: x for rest, x in by_path(vars(leaf)).items()}

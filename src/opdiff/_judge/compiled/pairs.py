@@ -77,8 +77,8 @@ class CompiledCalls:
         if op.name == GRAPH_OUTPUTS and (names := finding.details.get("parameters")):
             message = _FILLED_IN.format(side=finding.side, name=names[0])
             finding = dataclasses.replace(finding, cause="compiler", message=message)
-            ops = twin_of(trace, pass_ending_at(trace, op).forward)
-            users = (each for each in ops if any(v.label == names[0] for v in each.input_values))
+            twin = twin_of(trace, pass_ending_at(trace, op).forward)
+            users = (each for each in twin if any(v.label == names[0] for v in each.input_values))
             return _moved(finding, next((u for u in users if traits.role(u) != "view"), op))
         if op.name == GRAPH_OUTPUTS:  # no op of the user's, so name the graph's last one
             ops = (trace[index] for index in reversed(pass_ending_at(trace, op).twin))
