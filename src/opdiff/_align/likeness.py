@@ -13,6 +13,7 @@ from opdiff._align.sequences import Match
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64
 from opdiff._trace import Op, Trace, Value
+from opdiff._trace.projection import LENGTH
 
 Samples = npt.NDArray[np.float64]
 
@@ -33,6 +34,13 @@ def sample(value: Value) -> Samples:
     return np.where(numbers <= -_MASKED * 0.99, 0.0, np.nan_to_num(numbers).clip(max=1e30))
 
 
+def _projection(value: Value) -> Samples:
+    sketch = value.sketch()
+    if sketch is None:
+        return np.full(LENGTH, math.nan if value.is_sketched and value.numel else 0.0)
+    return sketch.projection.astype(np.float64).clip(-1e100, 1e100)
+
+
 @functools.lru_cache(1024)
 def _spots(count: int) -> npt.NDArray[np.int64]:
     if count <= _SAMPLES:
@@ -41,8 +49,12 @@ def _spots(count: int) -> npt.NDArray[np.int64]:
 
 
 def distances(left: Sequence[Value], right: Sequence[Value]) -> Samples:
-    """The relative distance of every left value from every right one, estimated from samples."""
-    a, b = (np.stack([sample(value) for value in values]) for values in (left, right))
+    """The relative distance of every left value from every right one, estimated from samples.
+
+    Where a trace has only sketches, those serve. A view that has none is at a distance of NaN.
+    """
+    describe = _projection if any(value.is_sketched for value in (*left, *right)) else sample
+    a, b = (np.stack([describe(value) for value in values]) for values in (left, right))
     apart = torch.cdist(
         torch.from_numpy(a), torch.from_numpy(b), compute_mode="donot_use_mm_for_euclid_dist"
     )
@@ -55,7 +67,7 @@ def best_assignment(cost: Samples) -> list[Match]:
     """The cheapest one-to-one matches, leaving out those of infinite cost."""
     from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
 
-    rows, columns = linear_sum_assignment(np.minimum(cost, 1e3))
+    rows, columns = linear_sum_assignment(np.fmin(cost, 1e3))
     return [
         (r, c)
         for r, c in zip(rows.tolist(), columns.tolist(), strict=True)
@@ -94,9 +106,9 @@ def unlikeness(traces: tuple[Trace, Trace], left: list[Op], right: list[Op]) -> 
             for trace, side in zip(traces, values, strict=True)
         ]
         apart = distances(*values)
-        total += apart
+        total += np.nan_to_num(apart)
         some_alike |= apart < _ALIKE
-        all_explained &= (apart < _ALIKE) | np.logical_and.outer(*outside)
+        all_explained &= ~(apart >= _ALIKE) | np.logical_and.outer(*outside)
     numbers: dict[str, int] = {}
     arguments = (
         [numbers.setdefault(repr(traits.scalar_arguments(op)), len(numbers)) for op in ops]

@@ -63,6 +63,10 @@ class Memory:
         self._pages: list[int] | None = None
         self._patched_bytes = 0
 
+    @property
+    def has_content(self) -> bool:
+        return self.buffer != NONE
+
     def duplicate(self) -> "Memory":
         """For a copy of the storage, whose writes must not show in this one."""
         other = copy.copy(self)
@@ -80,7 +84,7 @@ class Memory:
     def allocate(self, tensor: torch.Tensor) -> None:
         """Garbage is not stored, but is hashed, to notice a write from outside the dispatcher."""
         self._unwritten = True
-        self._digest = _hash(self._read(tensor))
+        self._digest = self._hash_whole(tensor)
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
         data = self._read(tensor)
@@ -121,12 +125,18 @@ class Memory:
             self.store(tensor, writer)
             return
         self.buffer = writer.patched_buffer(self.buffer, self.size, patch)
+        self._rehash(tensor, start, end)
+
+    def _rehash(self, tensor: torch.Tensor, start: int, end: int) -> None:
         if self._pages is None:
-            self._digest = _hash(self._read(tensor))
+            self._digest = self._hash_whole(tensor)
         else:
             start, end = self._whole_pages(start, end)
             found = _page_hashes(host_bytes(tensor, start, end))
             self._pages[start // _PAGE : start // _PAGE + len(found)] = found
+
+    def sketch(self, tensor: torch.Tensor, value: int, writer: TraceWriter, is_used: bool) -> None:
+        """Called for each sight of a value. Stored bytes need no sketch."""
 
     def mark_written(self, tensor: torch.Tensor | None) -> None:
         """The tensor's elements are now initialised. None stands for the whole storage."""
@@ -175,6 +185,9 @@ class Memory:
 
     def _whole_pages(self, start: int, end: int) -> tuple[int, int]:
         return start - start % _PAGE, min(end + -end % _PAGE, self.size)
+
+    def _hash_whole(self, tensor: torch.Tensor) -> int:
+        return _hash(self._read(tensor))
 
     def _read(self, tensor: torch.Tensor) -> Bytes:
         return host_bytes(tensor, 0, self.size) if self.size else np.empty(0, np.uint8)

@@ -36,7 +36,7 @@ class Recording:
                     f"Cannot record to {self.path}: a recording to {Recording._active.path} is "
                     "already active, and only one can be at a time."
                 )
-            writer = TraceWriter(self.path, self._overwrite)
+            writer = TraceWriter(self.path, self._overwrite, self._level)
             self._recorder = Recorder(writer, self._correction, self._level)
             self._hooks.enter_context(attached(self._recorder))
             Recording._active = self
@@ -93,11 +93,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def check_options(level: str, sync_rng: bool) -> None:
-    if level == "sketch" or sync_rng:
-        option = "sync_rng" if sync_rng else "The level 'sketch'"
-        raise OpdiffError(f"{option} is not available in this version of opdiff.")
-    if level != "full":
-        raise OpdiffError(f"Unknown level {level!r}. Use 'full'.")
+    if sync_rng:
+        raise OpdiffError("sync_rng is not available in this version of opdiff.")
+    if level not in ("full", "sketch"):
+        raise OpdiffError(f"Unknown level {level!r}. Use 'full' or 'sketch'.")
 
 
 def record(
@@ -110,7 +109,8 @@ def record(
 
     Args:
         path: the trace to write.
-        level: "full" stores every tensor. It is the only level in this version.
+        level: "full" stores every tensor. "sketch" stores a few hundred bytes for each, from which
+            the distance between two tensors can be estimated.
         sync_rng: not available in this version.
         overwrite: replace `path` if it exists.
 

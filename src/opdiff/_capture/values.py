@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from opdiff._capture.memory import Memory, Seen, Span, byte_range
+from opdiff._capture.sketching import SketchedMemory
 from opdiff._devices.backend import describe_device, is_being_captured
 from opdiff._trace import Layout, schema
 from opdiff._trace.schema import NONE
+from opdiff._trace.sketches import LARGEST_WHOLE
 from opdiff._trace.writer import Place, TraceWriter
 
 OPAQUE_WRITE = "opdiff.opaque_write"
@@ -84,15 +86,15 @@ class Values:
         """The value that the tensor has now."""
         if reason := skip_reason(tensor):
             return self._skipped(tensor, reason, NONE)
-        memory = self._entry(tensor).memory
+        memory, is_used = self._entry(tensor).memory, not for_view
         if memory is None or memory.size != tensor.untyped_storage().nbytes():
-            memory = self._adopt(tensor, None)
+            memory, is_used = self._adopt(tensor, None), True
             memory.store(tensor, self._writer)
         elif for_view and memory.size > _LARGEST_CHECKED_FOR_A_VIEW:
             pass
         elif memory.has_changed(tensor):
-            memory = self._changed_from_outside(tensor, memory, place)
-        return self._value(tensor, memory, NONE)
+            memory, is_used = self._changed_from_outside(tensor, memory, place), True
+        return self._sketched(tensor, memory, NONE, is_used)
 
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
         """Checks just the viewed part of a large storage, where an outside write is likely."""
@@ -157,13 +159,13 @@ class Values:
             outside = views and not allocates
             memory = self._adopt(tensor, None if outside else place)
             memory.writer = NONE if outside else index
-            if allocates and not (previous and previous.buffer != NONE):
+            if allocates and not (previous and previous.has_content):
                 memory.allocate(tensor)
             else:
                 memory.store(tensor, self._writer)
                 if allocates and previous:
                     memory.mark_grown(previous)
-        return self._value(tensor, memory, index)
+        return self._sketched(tensor, memory, index, is_used=not (views or allocates))
 
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         """Let a copy of a whole storage, which has just been read, count as that storage."""
@@ -181,7 +183,7 @@ class Values:
             memory = self._adopt(tensor, place)
             memory.writer = index
             memory.store(tensor, self._writer)
-        return self._value(tensor, memory, index)
+        return self._sketched(tensor, memory, index, is_used=True)
 
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
@@ -203,7 +205,7 @@ class Values:
             writer.json({"self": {"tensor": 0}}),
             writer.json({"returned": {"tensor": 0}, "written": [[0, 0]]}),
             [before],
-            [self._value(whole, memory, writer.op_count)],
+            [self._sketched(whole, memory, writer.op_count, is_used=True)],
         )
         return memory
 
@@ -217,9 +219,16 @@ class Values:
         return entry
 
     def _adopt(self, tensor: torch.Tensor, origin: Place | None) -> Memory:
-        memory = Memory(next(self._serials), tensor.untyped_storage().nbytes(), origin)
-        self._entry(tensor).memory = memory
+        size = tensor.untyped_storage().nbytes()
+        kind = SketchedMemory if self._level == "sketch" and size > LARGEST_WHOLE else Memory
+        memory = self._entry(tensor).memory = kind(next(self._serials), size, origin)
         return memory
+
+    def _sketched(self, tensor: torch.Tensor, memory: Memory, producer: int, is_used: bool) -> int:
+        """The value of a tensor whose memory is as it was last seen."""
+        value = self._value(tensor, memory, producer)
+        memory.sketch(tensor, value, self._writer, is_used)
+        return value
 
     def _value(self, tensor: torch.Tensor, memory: Memory, producer: int) -> int:
         geometry = self._layout(tensor), int(tensor.storage_offset())

@@ -9,6 +9,7 @@ import numpy as np
 from opdiff._errors import TraceError
 from opdiff._trace.hdf5 import HDF5_MAGIC, ForeignFile, NewerFormat, read_sealed
 from opdiff._trace.log import LOG_HEADER, LOG_MAGIC, read_at, read_log
+from opdiff._trace.projection import LENGTH
 from opdiff._trace.schema import (
     FORMAT_VERSION,
     HEAP_START,
@@ -82,7 +83,7 @@ def _read(path: Path, file: io.FileIO) -> tuple[Tables, int]:
             raise _truncated(path)
         if (version := LOG_HEADER.unpack_from(head)[1]) > FORMAT_VERSION:
             raise NewerFormat(version)
-        return read_log(file), HEAP_START
+        return read_log(file, version), HEAP_START
     if HDF5_MAGIC.startswith(head[:8]):
         if len(head) < 96:
             raise _truncated(path)
@@ -133,3 +134,10 @@ def _check_references(tables: Tables) -> None:
     within("results", "value", 0, count["values"])
     within("results", "after", 0, count["ops"] + 1)
     within("notes", "topic content", 0, count["strings"])
+    if "sketches" in tables:
+        words = tables["sketches"]["words"]
+        if not np.isin(words, (LENGTH, 2 * LENGTH)).all():
+            raise ValueError("/sketches has a projection of the wrong length")
+        within("sketches", "value", 0, count["values"])
+        within("sketches", "start", 0, count["projections"] + 1 - words.astype("i8"))
+        within("sketches", "nans infinities masks", 0, 1 << 60)

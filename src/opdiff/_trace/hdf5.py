@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from typing import Any
 
 import h5py
@@ -9,9 +10,22 @@ import numpy as np
 import xxhash
 
 from opdiff._trace.log import read_at, write_at
-from opdiff._trace.schema import FORMAT_NAME, FORMAT_VERSION, HEAP_START, TABLES, Table, Tables
+from opdiff._trace.schema import (
+    FORMAT_NAME,
+    FORMAT_VERSION,
+    HEAP_START,
+    Bytes,
+    Table,
+    Tables,
+    tables_of,
+)
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+# A small file must not be able to ask for much memory.
+_MOST_INFLATION = 100
+_DEFLATED = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
+_SMALLEST_DEFLATED = 1 << 12  # below this, a chunk's index takes more than is saved
+_LARGEST_CHUNK = 1 << 31
 
 
 class ForeignFile(Exception):
@@ -60,10 +74,10 @@ class _CapturedWrites(io.RawIOBase):
         return len(target)
 
 
-def seal(file: io.FileIO, log_end: int, tables: Tables) -> None:
+def seal(file: io.FileIO, log_end: int, tables: Tables, version: int) -> None:
     """Wrap HDF5 metadata around a log. Until the last write, the file is still a valid log."""
     heap_size = max(log_end - HEAP_START, HEAP_START)
-    image = _describe(heap_size, tables)
+    image = _describe(heap_size, tables, version)
     head = bytearray(HEAP_START)
     for start, data in image.writes:
         if start + len(data) <= HEAP_START:
@@ -76,7 +90,7 @@ def seal(file: io.FileIO, log_end: int, tables: Tables) -> None:
     write_at(file, 0, head)
 
 
-def _describe(heap_size: int, tables: Tables) -> _CapturedWrites:
+def _describe(heap_size: int, tables: Tables, version: int) -> _CapturedWrites:
     image = _CapturedWrites()
     # The 1.8 file format checksums its metadata. Variable-length strings would escape that.
     with h5py.File(
@@ -92,14 +106,44 @@ def _describe(heap_size: int, tables: Tables) -> _CapturedWrites:
         heap = sealed.create_dataset("heap", (heap_size,), "u1", dcpl=unfilled)
         if heap.id.get_offset() != HEAP_START:
             raise OSError(f"HDF5 {h5py.version.hdf5_version} misplaces the heap")
-        sealed.attrs["format"] = np.bytes_(FORMAT_NAME)
-        sealed.attrs["version"] = np.uint32(FORMAT_VERSION)
-        for name, table in tables.items():
-            dataset = sealed.create_dataset(name, data=table)
-            dataset.attrs["xxh3_64"] = np.uint64(
-                xxhash.xxh3_64_intdigest(table.view(np.uint8).data)
-            )
+        _add_tables(sealed, tables, version, deflate=False)
     return image
+
+
+def packed(heap: Bytes, tables: Tables) -> bytes:
+    """A whole file in format 2, with its tables compressed."""
+    image = io.BytesIO()
+    with h5py.File(image, "w", libver=("v108", "v108")) as sealed:
+        sealed.create_dataset("heap", data=heap, track_times=False)
+        _add_tables(sealed, tables, 2, deflate=True)
+    return image.getvalue()
+
+
+def _add_tables(sealed: Any, tables: Tables, version: int, *, deflate: bool) -> None:
+    sealed.attrs["format"] = np.bytes_(FORMAT_NAME)
+    sealed.attrs["version"] = np.uint32(version)
+    for name, table in tables.items():
+        data = table.view(np.uint8)
+        if deflate and (chunk := _deflated(data, table.itemsize)):
+            filters = {"chunks": table.shape, "shuffle": True, "compression": "gzip"}
+            dataset = sealed.create_dataset(
+                name, table.shape, table.dtype, track_times=False, **filters
+            )
+            dataset.id.write_direct_chunk((0,), chunk)
+        else:
+            dataset = sealed.create_dataset(name, data=table, track_times=False)
+        dataset.attrs["xxh3_64"] = np.uint64(xxhash.xxh3_64_intdigest(data.data))
+
+
+def _deflated(data: Bytes, row_size: int) -> bytes | None:
+    if not _SMALLEST_DEFLATED <= len(data) < _LARGEST_CHUNK:
+        return None
+    shuffled = data.reshape(-1, row_size).T.tobytes()
+    chunk = zlib.compress(shuffled, 9)
+    if len(chunk) * _MOST_INFLATION < len(data):  # without matches, it shrinks at most eightfold
+        coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+        chunk = coder.compress(shuffled) + coder.flush()
+    return chunk
 
 
 def read_sealed(file: io.FileIO) -> tuple[Tables, int]:
@@ -112,9 +156,12 @@ def read_sealed(file: io.FileIO) -> tuple[Tables, int]:
             raise ValueError("it has no format version")
         if version > FORMAT_VERSION:
             raise NewerFormat(int(version))
-        heap = _plain_dataset(file, sealed, "heap", np.dtype("u1"))
-        tables = {name: _read_table(file, sealed, name) for name in TABLES}
-        return tables, heap.id.get_offset() or 0
+        heap_start = _plain_start(file, _dataset(sealed, "heap", np.dtype("u1")))
+        tables = {
+            name: _read_table(file, _dataset(sealed, name, dtype), may_deflate=version >= 2)
+            for name, dtype in tables_of(version).items()
+        }
+        return tables, heap_start
 
 
 def _scalar(owner: Any, name: str, kinds: str) -> Any:
@@ -124,28 +171,55 @@ def _scalar(owner: Any, name: str, kinds: str) -> Any:
     return owner.attrs[name] if attribute.shape == () and attribute.dtype.kind in kinds else None
 
 
-def _plain_dataset(file: io.FileIO, sealed: Any, name: str, dtype: np.dtype[Any]) -> Any:
+def _dataset(sealed: Any, name: str, dtype: np.dtype[Any]) -> Any:
     if not isinstance(sealed.get(name, getlink=True), h5py.HardLink):
         raise ValueError(f"/{name} is missing, or is a link")
     dataset = sealed[name]
     if not isinstance(dataset, h5py.Dataset):
         raise ValueError(f"/{name} is not a dataset")
     properties = dataset.id.get_create_plist()
-    if properties.get_layout() != h5py.h5d.CONTIGUOUS or properties.get_external_count():
-        raise ValueError(f"/{name} is filtered, virtual or stored in another file")
+    if properties.get_layout() == h5py.h5d.VIRTUAL or properties.get_external_count():
+        raise ValueError(f"/{name} is virtual or stored in another file")
     if dataset.dtype != dtype or dataset.ndim != 1:
         raise ValueError(f"/{name} has the wrong columns")
-    start = dataset.id.get_offset()
-    end = (start or 0) + dataset.size * dtype.itemsize
-    if (start is None and dataset.size) or end > os.fstat(file.fileno()).st_size:
-        raise ValueError(f"/{name} declares more data than the file holds")
     return dataset
 
 
-def _read_table(file: io.FileIO, sealed: Any, name: str) -> Table:
-    dtype = TABLES[name]
-    dataset = _plain_dataset(file, sealed, name, dtype)
-    data = read_at(file, dataset.id.get_offset() or 0, dataset.size * dtype.itemsize)
+def _plain_start(file: io.FileIO, dataset: Any) -> int:
+    if dataset.id.get_create_plist().get_layout() != h5py.h5d.CONTIGUOUS:
+        raise ValueError(f"{dataset.name} is filtered or in chunks")
+    start: int | None = dataset.id.get_offset()
+    end = (start or 0) + dataset.size * dataset.dtype.itemsize
+    if (start is None and dataset.size) or end > os.fstat(file.fileno()).st_size:
+        raise ValueError(f"{dataset.name} declares more data than the file holds")
+    return start or 0
+
+
+def _read_table(file: io.FileIO, dataset: Any, *, may_deflate: bool) -> Table:
+    size = dataset.size * dataset.dtype.itemsize
+    if may_deflate and dataset.chunks:
+        data = _inflated(file, dataset, size)
+    else:
+        data = read_at(file, _plain_start(file, dataset), size)
     if xxhash.xxh3_64_intdigest(data.data) != _scalar(dataset, "xxh3_64", "u"):
-        raise ValueError(f"the checksum of /{name} is wrong")
-    return data.view(dtype)
+        raise ValueError(f"the checksum of {dataset.name} is wrong")
+    return data.view(dataset.dtype)
+
+
+def _inflated(file: io.FileIO, dataset: Any, size: int) -> Bytes:
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
+    if filters != _DEFLATED or dataset.chunks != dataset.shape:
+        raise ValueError(f"{dataset.name} is filtered in a way that the format does not allow")
+    chunk = dataset.id.get_chunk_info_by_coord((0,))
+    is_inside = (chunk.byte_offset or 0) + chunk.size <= os.fstat(file.fileno()).st_size
+    if not (is_inside and 0 < size <= _MOST_INFLATION * chunk.size):
+        raise ValueError(f"{dataset.name} declares more data than the file holds")
+    try:
+        stored = read_at(file, chunk.byte_offset, chunk.size)
+        shuffled = zlib.decompressobj().decompress(stored.data, size)
+    except zlib.error:
+        shuffled = b""
+    if len(shuffled) != size:
+        raise ValueError(f"{dataset.name} does not decompress")
+    return np.frombuffer(shuffled, np.uint8).reshape(dataset.dtype.itemsize, -1).T.flatten()

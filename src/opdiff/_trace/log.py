@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from opdiff._trace.schema import FORMAT_VERSION, HEAP_START, TABLES, Bytes, Table, Tables
+from opdiff._trace.schema import HEAP_START, Bytes, Table, Tables, tables_of
 
 LOG_HEADER = struct.Struct("<16sI")
 LOG_MAGIC = b"opdiff-trace-log"
 _BLOCK_HEADER = struct.Struct("<8sQQQ32x")  # magic, tensor bytes, row bytes, hash of the rows
 _BLOCK_MAGIC = b"opdiffBK"
-_ROW_COUNTS = struct.Struct(f"<{len(TABLES)}Q")
 _ALIGNMENT = 64
 _BUFFER_SIZE = 1 << 20
 
@@ -55,15 +54,17 @@ def _read_into(file: io.FileIO, position: int, target: memoryview) -> int:
 class Log:
     """Writes blocks to a new file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, version: int) -> None:
         # Unbuffered, so that a forked child holds nothing that it could flush on exit.
         self.file = io.FileIO(path, "x+")
-        self.rows: dict[str, list[Any]] = {name: [] for name in TABLES}
+        self.version = version
+        self._types = tables_of(version)
+        self.rows: dict[str, list[Any]] = {name: [] for name in self._types}
         self.end = HEAP_START
         self._pending = bytearray()
         self._payload_size = 0
         try:
-            write_at(self.file, 0, LOG_HEADER.pack(LOG_MAGIC, FORMAT_VERSION))
+            write_at(self.file, 0, LOG_HEADER.pack(LOG_MAGIC, version))
         except OSError:
             self.file.close()
             path.unlink()
@@ -90,8 +91,9 @@ class Log:
         if not any(self.rows.values()):
             return
         self._write_pending()
-        tables = [np.array(self.rows[name], dtype) for name, dtype in TABLES.items()]
-        rows = _ROW_COUNTS.pack(*map(len, tables)) + b"".join(t.tobytes() for t in tables)
+        tables = [_table(self.rows[name], dtype) for name, dtype in self._types.items()]
+        counts = np.array([len(table) for table in tables], "<u8")
+        rows = b"".join(table.tobytes() for table in (counts, *tables))
         rows_start = self.end + _BLOCK_HEADER.size + self._payload_size
         write_at(self.file, rows_start, rows)
         digest = xxhash.xxh3_64_intdigest(rows)
@@ -109,18 +111,26 @@ class Log:
             self._pending = bytearray()
 
 
-def read_log(file: io.FileIO) -> Tables:
+def _table(rows: list[Any], dtype: np.dtype[Any]) -> Table:
+    """Rows come one by one, or many at a time as arrays."""
+    in_bulk = rows and isinstance(rows[0], np.ndarray)
+    return np.concatenate(rows) if in_bulk else np.array(rows, dtype)
+
+
+def read_log(file: io.FileIO, version: int) -> Tables:
     """The rows of every whole block, up to the first torn one."""
-    parts: dict[str, list[Table]] = {name: [np.empty(0, dtype)] for name, dtype in TABLES.items()}
-    for rows in _row_sections(file):
-        position = _ROW_COUNTS.size
-        for (name, dtype), count in zip(TABLES.items(), _ROW_COUNTS.unpack_from(rows), strict=True):
+    types = tables_of(version)
+    counts = struct.Struct(f"<{len(types)}Q")
+    parts: dict[str, list[Table]] = {name: [np.empty(0, dtype)] for name, dtype in types.items()}
+    for rows in _row_sections(file, counts.size):
+        position = counts.size
+        for (name, dtype), count in zip(types.items(), counts.unpack_from(rows), strict=True):
             parts[name].append(np.frombuffer(rows, dtype, count, position))
             position += count * dtype.itemsize
     return {name: np.concatenate(chunks) for name, chunks in parts.items()}
 
 
-def _row_sections(file: io.FileIO) -> Iterator[bytes]:
+def _row_sections(file: io.FileIO, least: int) -> Iterator[bytes]:
     file_size = os.fstat(file.fileno()).st_size
     position = HEAP_START
     is_torn = False
@@ -128,7 +138,7 @@ def _row_sections(file: io.FileIO) -> Iterator[bytes]:
         header = read_at(file, position, _BLOCK_HEADER.size).tobytes()
         magic, payload_size, rows_size, digest = _BLOCK_HEADER.unpack(header)
         rows_start = position + _BLOCK_HEADER.size + payload_size
-        if magic != _BLOCK_MAGIC or not _ROW_COUNTS.size <= rows_size <= file_size - rows_start:
+        if magic != _BLOCK_MAGIC or not least <= rows_size <= file_size - rows_start:
             return
         if is_torn:  # only the last block can have been cut short by a crash
             raise ValueError("a block of its log fails its checksum")

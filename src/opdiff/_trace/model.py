@@ -8,6 +8,7 @@ from typing import Any, overload
 import torch
 
 from opdiff._trace.arguments import positions
+from opdiff._trace.sketches import SKETCHED, Sketch, sketch_of
 
 Version = tuple[int, int]
 # A gradient among the results is named by these: the prefix, then its tensor's label.
@@ -71,6 +72,8 @@ class Value:
     storage_bytes: int = field(repr=False)
     content_hash: tuple[int, int] | None = field(repr=False)
     read_memory: Callable[[], torch.Tensor] = field(repr=False)
+    stored_sketch: Sketch | None = field(default=None, repr=False)
+    _computed: list[Sketch] = field(default_factory=list, init=False, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,6 +103,19 @@ class Value:
     @property
     def fills_storage(self) -> bool:
         return self.numel * self.dtype.itemsize >= self.storage_bytes
+
+    @property
+    def is_sketched(self) -> bool:
+        """Whether its elements are missing only because the trace's level is "sketch"."""
+        return self.skipped == SKETCHED
+
+    def sketch(self) -> Sketch | None:
+        """The recorded one, or that of the stored elements. Most views have none recorded."""
+        if self.skipped or not self.numel:
+            return self.stored_sketch
+        if not self._computed:
+            self._computed.append(sketch_of(self.peek()))
+        return self._computed[0]
 
     def tensor(self) -> torch.Tensor | None:
         """A CPU copy with the recorded strides, or None where `skipped` says why not."""

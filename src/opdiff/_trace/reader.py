@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 
 from opdiff._errors import TraceError
@@ -15,7 +16,9 @@ from opdiff._trace.arguments import CONSTANTS, decode
 from opdiff._trace.files import damaged, load_tables, open_file
 from opdiff._trace.heap import Heap
 from opdiff._trace.model import Frame, Layout, Op, Result, Value, span
+from opdiff._trace.projection import LENGTH
 from opdiff._trace.schema import NONE
+from opdiff._trace.sketches import SKETCHED, Sketch, Specials
 
 _Parsed = TypeVar("_Parsed")
 _MAX_ELEMENTS = 1 << 40
@@ -69,6 +72,16 @@ class Trace:
         self._heap.verify()
 
     @property
+    def level(self) -> str:
+        """ "full" or "sketch"."""
+        return "sketch" if "sketches" in self._tables else "full"
+
+    @property
+    def golden(self) -> dict[str, Any] | None:
+        """The options that a golden was made with. None for any other trace."""
+        return next(iter(self._notes("golden")), None)
+
+    @property
     def environment(self) -> dict[str, Any]:
         """Versions, devices and the settings that change numbers."""
         return {key: item for note in self._notes("environment") for key, item in note.items()}
@@ -115,6 +128,10 @@ class Trace:
             for name, root, value, after, thread in self._tables["results"].tolist()
         ]
 
+    def _row(self, table: str, number: int) -> dict[str, Any]:
+        rows = self._tables[table]
+        return dict(zip(rows.dtype.names or (), rows[number].item(), strict=True))
+
     def _notes(self, topic: str) -> list[dict[str, Any]]:
         rows = self._tables["notes"].tolist()
         return [self._parsed(dict, note) for about, note in rows if self._string(about) == topic]
@@ -148,7 +165,8 @@ class Trace:
         layout: Layout = self._parsed(_layout, described)
         skipped = layout.skipped
         if not (skipped or 0 in layout.shape or self._heap.holds(buffer)):
-            skipped = "uninitialised" if state == schema.UNINITIALISED else "not stored"
+            missing = SKETCHED if self.level == "sketch" else "not stored"
+            skipped = "uninitialised" if state == schema.UNINITIALISED else missing
         return Value(
             serial=serial,
             layout=layout,
@@ -162,7 +180,25 @@ class Trace:
             storage_bytes=self._heap.size(buffer),
             content_hash=self._heap.content_hash(buffer),
             read_memory=functools.partial(self._read_memory, buffer, layout, offset),
+            stored_sketch=self._read_sketch(serial) if skipped == SKETCHED else None,
         )
+
+    @functools.cached_property
+    def _sketch_rows(self) -> schema.Table:
+        rows = np.full(len(self._tables["values"]), NONE)
+        if (sketches := self._tables.get("sketches")) is not None:
+            rows[sketches["value"]] = np.arange(len(sketches))
+        return rows
+
+    def _read_sketch(self, serial: int) -> Sketch | None:
+        if (row := self._sketch_rows[serial]) == NONE:
+            return None
+        _, start, words, hashed_by, digest, *specials = self._tables["sketches"][row].item()
+        stored = self._tables["projections"][start : start + words]
+        projection = stored.view("<f4" if words == LENGTH else "<f8")
+        if not np.isfinite(projection).all():
+            raise damaged(self.path, f"the sketch of value {serial} is not finite")
+        return Sketch(projection, digest, hashed_by, Specials(*specials))
 
     def _read_memory(self, buffer: int, layout: Layout, offset: int) -> torch.Tensor:
         if 0 in layout.shape:
@@ -174,8 +210,7 @@ class Trace:
         return torch.from_numpy(data[: count * layout.dtype.itemsize]).view(layout.dtype)
 
     def _read_op(self, index: int) -> Op:
-        table = self._tables["ops"]
-        row = dict(zip(table.dtype.names or (), table[index].item(), strict=True))
+        row = self._row("ops", index)
         start, inputs, outputs = row["operands"], row["inputs"], row["outputs"]
         serials = self._tables["operands"][start : start + inputs + outputs].tolist()
         values = tuple(map(self._value, serials))

@@ -6,7 +6,9 @@ import numpy as np
 import numpy.typing as npt
 
 FORMAT_NAME = b"opdiff-trace"
-FORMAT_VERSION = 1
+# A full trace needs nothing that format 2 added, and stays readable by earlier releases.
+VERSION_OF_LEVEL = {"full": 1, "sketch": 2}
+FORMAT_VERSION = 2
 HEAP_START = 4096
 
 Table = npt.NDArray[Any]
@@ -69,3 +71,21 @@ TABLES: dict[str, np.dtype[Any]] = {
     "results": _columns(name="i4", root="i4", value="i8", after="i8", thread="i4"),
     "notes": _columns(topic="i4", content="i4"),
 }
+SKETCH_TABLES: dict[str, np.dtype[Any]] = {
+    "projections": np.dtype("<u4"),
+    "sketches": _columns(
+        value="i8",
+        start="i8",
+        words="u1",
+        hashed_by="u1",
+        digest="u8",
+        nans="i8",
+        infinities="i8",
+        masks="i8",
+        pattern="u8",
+    ),
+}
+
+
+def tables_of(version: int) -> dict[str, np.dtype[Any]]:
+    return TABLES | SKETCH_TABLES if version >= 2 else TABLES

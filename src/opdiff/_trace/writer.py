@@ -13,7 +13,8 @@ from opdiff._errors import OpdiffError
 from opdiff._trace.hdf5 import seal
 from opdiff._trace.log import Log, read_log
 from opdiff._trace.model import Frame, Layout
-from opdiff._trace.schema import NONE, ROLES, Bytes
+from opdiff._trace.schema import NONE, ROLES, VERSION_OF_LEVEL, Bytes
+from opdiff._trace.sketches import Sketch
 
 
 class Place(NamedTuple):
@@ -48,14 +49,14 @@ def check_destination(path: Path, overwrite: bool) -> None:
 class TraceWriter:
     """Appends rows and returns their numbers. Raises `OSError` when the disk refuses."""
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool, level: str = "full") -> None:
         check_destination(path, overwrite)
         try:
             if not path.parent.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite:  # not truncated: someone may be reading the old trace
                 path.unlink(missing_ok=True)
-            self._log = Log(path)
+            self._log = Log(path, VERSION_OF_LEVEL[level])
         except OSError as error:
             raise OpdiffError(f"{path} cannot be written: {error.strerror}.") from None
         self._rows = self._log.rows
@@ -65,6 +66,8 @@ class TraceWriter:
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[tuple[int, int], int] = {}
         self._buffers: dict[int, int] = {}
+        self._projections: dict[int, int] = {}
+        self._projection_words = 0
         self.string("")
 
     def string(self, text: str) -> int:
@@ -128,6 +131,17 @@ class TraceWriter:
         self._value_count += 1
         return self._value_count - 1
 
+    def sketch(self, value: int, sketch: Sketch) -> None:
+        """It may come any time after its value."""
+        words = sketch.projection.view("<u4")
+        key = xxhash.xxh3_128_intdigest(words.data)
+        if (start := self._projections.get(key)) is None:
+            start = self._projections[key] = self._projection_words
+            self._projection_words += len(words)
+            self._rows["projections"].append(words)
+        row = value, start, len(words), sketch.hashed_by, sketch.digest, *sketch.specials
+        self._rows["sketches"].append(row)
+
     def op(
         self,
         identity: tuple[int, int, int],
@@ -163,9 +177,9 @@ class TraceWriter:
         with self._log.file as file:
             self.note("end", {"error": error})
             self._log.flush()
-            tables = read_log(file)
+            tables = read_log(file, self._log.version)
             tables["buffers"] = tables["buffers"][np.argsort(tables["buffers"]["id"])]
-            seal(file, self._log.end, tables)
+            seal(file, self._log.end, tables, self._log.version)
 
     def abandon(self) -> None:
         """Leave the file as a log of the blocks written so far."""

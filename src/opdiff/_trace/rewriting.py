@@ -1,0 +1,160 @@
+"""Copies a trace, or some of its ops, into a new one: a full trace becomes a small golden here."""
+
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from opdiff._trace.files import load_tables
+from opdiff._trace.hdf5 import packed
+from opdiff._trace.log import read_at
+from opdiff._trace.model import Frame, Op, Value, Version, span
+from opdiff._trace.reader import Trace
+from opdiff._trace.schema import NONE
+from opdiff._trace.sketches import LARGEST_WHOLE
+from opdiff._trace.writer import Place, TraceWriter
+
+# Begins the label of a tensor whose op was left out, and which is outside data in the copy.
+LEFT_OUT = "the output of "
+Restack = Callable[[Sequence[Frame]], Sequence[Frame]]
+
+
+class _Copier:
+    """Only what the copied ops refer to is written, so no other string reaches the new file."""
+
+    def __init__(self, trace: Trace, writer: TraceWriter, level: str, ops: Sequence[Op]) -> None:
+        self._trace, self._writer, self._level = trace, writer, level
+        self._indices = {op.index: index for index, op in enumerate(ops)}
+        self._serials: dict[int, int] = {}
+        self._sketched: set[int] = set()
+        self._covered: set[Version] = set()
+        self._storages: dict[Version, int] = {}
+
+    def op(self, op: Op, restack: Restack) -> None:
+        writer, row = self._writer, self._trace._row("ops", op.index)
+        text = self._string
+        computes = not op.output_values or any(v.writer == op.index for v in op.output_values)
+        inputs = [self.value(v, computes or not self.has(v)) for v in op.input_values]
+        outputs = [self.value(v, v.writer == op.index) for v in op.output_values]
+        place = Place(
+            *(row[name] for name in ("thread", "step", "phase")),
+            text(row["root"]),
+            text(row["module"]),
+            writer.stack(restack(op.site)),
+            writer.stack(restack(op.stack)),
+            self._index(op.forward),
+            self._index(op.parent),
+        )
+        identity = text(row["name"]), text(row["overload"]), row["kind"]
+        call = text(row["arguments"]), text(row["outcome"]), inputs, outputs
+        writer.op(identity, place, *call, row["flags"], row["rng"])
+
+    def has(self, value: Value) -> bool:
+        return value.writer in self._indices or value.producer in self._indices
+
+    def value(self, value: Value, is_used: bool) -> int:
+        if (serial := self._serials.get(value.serial)) is None:
+            row, label = self._trace._row("values", value.serial), value.label
+            if value.writer is not None and value.writer not in self._indices and not label:
+                maker = self._trace[value.writer]
+                label = LEFT_OUT + maker.name + f" in {maker.module}" * bool(maker.module)
+            serial = self._serials[value.serial] = self._writer.value(
+                self._string(row["layout"]),
+                value.offset,
+                self._buffer(value),
+                self._storage(value),
+                self._index(value.writer),
+                self._index(value.producer),
+                self._writer.string(label),
+                row["state"],
+            )
+        if is_used and self._level == "sketch" and not self._is_whole(value):
+            self._sketch(value, serial)
+        return serial
+
+    def _storage(self, value: Value) -> int:
+        """Versions of one storage stay apart although their writers are left out."""
+        is_left_out = value.writer is not None and value.writer not in self._indices
+        key = value.version if is_left_out else (value.storage, NONE)
+        return self._storages.setdefault(key, len(self._storages))
+
+    def _is_whole(self, value: Value) -> bool:
+        is_small = value.storage_bytes <= LARGEST_WHOLE and value.state == "initialised"
+        return not value.skipped and bool(value.numel) and (is_small or self._level == "full")
+
+    def _buffer(self, value: Value) -> int:
+        if not self._is_whole(value):
+            return NONE
+        data = self._trace._heap.read(self._trace._row("values", value.serial)["buffer"])
+        return self._writer.buffer(data, xxhash.xxh3_128_intdigest(data.data))
+
+    def _sketch(self, value: Value, serial: int) -> None:
+        """By the recorder's rule: a transpose or expansion of sketched memory needs none."""
+        if serial in self._sketched or value.state != "initialised":
+            return
+        if not value.skipped:
+            extent = span(value.shape, value.strides)
+            spans_all = extent * value.dtype.itemsize == value.storage_bytes and value.fills_storage
+            is_view = value.numel > extent or (spans_all and not _is_row_major(value))
+            if is_view and value.version in self._covered:
+                return
+            if spans_all:
+                self._covered.add(value.version)
+        if sketch := value.sketch():
+            self._sketched.add(serial)
+            self._writer.sketch(serial, sketch)
+
+    def _string(self, number: int) -> int:
+        return self._writer.string(self._trace._string(number))
+
+    def _index(self, index: int | None) -> int:
+        return NONE if index is None else self._indices.get(index, NONE)
+
+
+def _is_row_major(value: Value) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.strides), strict=True):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def rewrite(
+    trace: Trace,
+    path: Path,
+    level: str,
+    ops: Sequence[Op],
+    notes: Iterable[tuple[str, Mapping[str, Any]]],
+    restack: Restack = tuple,
+) -> None:
+    """Write `ops`, which are some of the trace's in their order, to a new file."""
+    writer = TraceWriter(path, overwrite=False, level=level)
+    try:
+        copier = _Copier(trace, writer, level, ops)
+        results = trace.results[::-1]
+        for op, following in zip(ops, (*(op.index for op in ops[1:]), len(trace)), strict=False):
+            copier.op(op, restack)
+            while results and results[-1].after <= following:
+                if copier.has((result := results.pop()).value):
+                    value = copier.value(result.value, is_used=True)
+                    writer.result(result.name, writer.string(result.root), value, result.thread)
+        for topic, content in notes:
+            writer.note(topic, dict(content))
+        writer.finish(trace.ended_early)
+    finally:
+        writer.abandon()
+
+
+def pack(path: Path) -> bytes:
+    """A sketch trace without its log, and with its tables compressed."""
+    with io.FileIO(path, "r") as file:
+        tables, heap_start = load_tables(path, file)
+        buffers = tables["buffers"]
+        extents = zip(buffers["start"].tolist(), buffers["stored"].tolist(), strict=True)
+        parts = [read_at(file, heap_start + start, size) for start, size in extents]
+    buffers["start"] = np.cumsum(buffers["stored"]) - buffers["stored"]
+    return packed(np.concatenate([np.empty(0, np.uint8), *parts]), tables)
