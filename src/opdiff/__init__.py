@@ -9,6 +9,7 @@ from opdiff._version import __version__
 if TYPE_CHECKING:
     from opdiff._capture import Recording, record
     from opdiff._findings import Finding
+    from opdiff._golden.checking import golden
     from opdiff._ops.registry import register_op
     from opdiff._report import Report, check, compare
     from opdiff._run import run
@@ -26,6 +27,7 @@ __all__ = [
     "__version__",
     "check",
     "compare",
+    "golden",
     "open",
     "record",
     "register_op",
@@ -41,6 +43,7 @@ _HOMES = {
     "Trace": "_trace",
     "check": "_report",
     "compare": "_report",
+    "golden": "_golden.checking",
     "open": "_trace.reader",
     "record": "_capture",
     "register_op": "_ops.registry",

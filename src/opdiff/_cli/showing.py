@@ -38,6 +38,9 @@ def show(
             help="Show the op with the first NaN, or else the first infinity, in full.",
         ),
     ] = False,
+    text: Annotated[
+        bool, Option("--text", help="Print every op and its numbers in a stable form, for diffs.")
+    ] = False,
 ) -> None:
     """Show what a trace holds.
 
@@ -46,17 +49,23 @@ def show(
     \b
       opdiff show run.h5 --module blocks.3 --name gelu
       opdiff show run.h5 --op 214
+      git config diff.opdiff.textconv "opdiff show --text"
     """
     from opdiff._report import listing
+    from opdiff._report.stable_text import stable_text
     from opdiff._trace import Trace
     from opdiff._trace.schema import PHASES
 
     if phase not in (None, *PHASES):
         raise OpdiffError(f"Unknown phase {phase!r}. Choose from {', '.join(PHASES)}.")
     wanted = listing.Filter(module, name, step, phase)
+    if text and (ops or first_nan or op is not None or wanted != listing.Filter()):
+        raise OpdiffError("--text prints the whole trace, and takes no other option.")
     with Trace(path) as trace, progress_bar() as progress:
         trace.require_ops()
-        if op is not None:
+        if text:
+            lines = stable_text(trace)
+        elif op is not None:
             if not -len(trace) <= op < len(trace):
                 raise OpdiffError(f"{path} has no op {op}: its ops are 0 to {len(trace) - 1}.")
             lines = list(listing.op_in_full(trace[op]))

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opdiff._judge.estimates import distance
 from opdiff._judge.metrics import gap, is_mask, same_bytes
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import leaves, positions
+from opdiff._trace.rewriting import LEFT_OUT
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _LIMITS = [
@@ -80,6 +82,8 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     """
     if not reference.numel or same_bytes(reference, candidate):
         return True
+    if reference.skipped or candidate.skipped or candidate.label.startswith(LEFT_OUT):
+        return _same_by_estimate(reference, candidate, drift)
     left, right = reference.peek(), candidate.peek()
     if not (is_inexact(left.dtype) or is_inexact(right.dtype)):
         return torch.equal(as_comparable(left).long(), as_comparable(right).long())
@@ -107,6 +111,20 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     if a.numel() == 1 and not a.is_complex() and left.dtype != right.dtype:
         return differ_by_dtype(float(a), float(b))
     return gap(left, right) <= drift
+
+
+def _same_by_estimate(reference: Value, candidate: Value, drift: float) -> bool:
+    """Data without a name may have been computed, with all the drift of that, before recording."""
+    if (apart := distance(reference, candidate)) is None or apart.is_identical:
+        return True
+    narrow = max(reference.dtype, candidate.dtype, key=unit)
+    if not is_inexact(narrow):
+        return False
+    weights, computed, left_out = (16, 256, 4096) if is_precise(narrow) else (1, 2, 8)
+    roundings = left_out if candidate.label.startswith(LEFT_OUT) else computed
+    if candidate.label and not candidate.label.startswith(LEFT_OUT):
+        roundings = weights
+    return apart.relative <= max(roundings * unit(narrow), drift) + apart.floor
 
 
 def _roundings(left: torch.dtype, right: torch.dtype) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from opdiff._findings import SIDES, Finding, Metrics, Side
 from opdiff._judge.constants import ArgumentDifference, argument_differences, same_data
+from opdiff._judge.estimates import described, distance, is_measurable
 from opdiff._judge.metrics import Tolerance, measure
 from opdiff._judge.pairs import Pair, ValuePair
 from opdiff._judge.regions import Anchors, Region
@@ -13,6 +14,7 @@ from opdiff._ops import traits
 from opdiff._ops.numbers import dtype_name
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import positions
+from opdiff._trace.rewriting import LEFT_OUT
 
 
 def _shown(item: Any) -> str:
@@ -30,15 +32,21 @@ def argument(op: Op, difference: ArgumentDifference, metrics: Metrics | None) ->
 
 def outside_data(op: Op, data: ValuePair, metrics: Metrics | None) -> Finding:
     reference, candidate = data
-    found = measure(reference.peek(), candidate.peek(), Tolerance())
-    has, wanted = distinguished(found.worst_candidate, found.worst_reference)
     name = f"`{candidate.label}`" if candidate.label else "An input"
-    message = (
-        f"{name} ({candidate}) differed before any op touched it. Element "
-        f"{list(found.worst_index)} is {has} on the candidate and {wanted} on the reference; "
-        f"the tensors are {number(found.relative_l2)} apart in relative L2."
-    )
-    details = {"tensor": candidate.label or None}
+    message = f"{name} ({candidate}) differed before any op touched it. "
+    if candidate.label.startswith(LEFT_OUT):
+        message = f"It is given {candidate.label} ({candidate}), which already differs. "
+    details: dict[str, Any] = {"tensor": candidate.label or None}
+    if (reference.skipped or candidate.skipped) and (apart := distance(*data)):
+        message += f"The tensors {described(*data, apart)}."
+        details["estimate"] = apart.to_dict()
+    else:
+        found = measure(reference.peek(), candidate.peek(), Tolerance())
+        has, wanted = distinguished(found.worst_candidate, found.worst_reference)
+        message += (
+            f"Element {list(found.worst_index)} is {has} on the candidate and {wanted} on the "
+            f"reference; the tensors are {number(found.relative_l2)} apart in relative L2."
+        )
     return Finding.at(op, "candidate", "input", message, metrics=metrics, details=details)
 
 
@@ -164,7 +172,7 @@ def _differing_weights(found: Region) -> tuple[Op, ValuePair] | None:
             (value.label, value.shape, len(value.shape) == 2 and value.strides): (part.op, value)
             for part in reversed(found.parts[side])
             for value in part.inputs
-            if value.label and value.writer is None and not value.skipped
+            if value.label and value.writer is None and is_measurable(value)
         }
 
     reference, candidate = map(named, SIDES)
@@ -199,7 +207,7 @@ def _without_ops(anchors: Anchors, links: Sequence[ValuePair], pair: Pair | None
                     candidate, (reference.output_values[0], candidate.output_values[0])
                 )
         if pair and from_outside and same_shape and left.spelling == right.spelling:
-            if not any(value.skipped for value in values) and not same_data(*values, 0.0):
+            if all(map(is_measurable, values)) and not same_data(*values, 0.0):
                 return outside_data(pair.candidate, values, pair.metrics)
         elif same_shape and len(left.views) != len(right.views):
             side: Side = "candidate" if len(right.views) > len(left.views) else "reference"

@@ -66,7 +66,8 @@ def named_results(reference: Trace, candidate: Trace) -> list[ResultPair]:
     for side, trace in enumerate((reference, candidate)):
         for result in trace.results:
             value = result.value
-            if value.numel and not value.skipped and value.state == "initialised":
+            is_known = value.is_sketched or not value.skipped
+            if value.numel and is_known and value.state == "initialised":
                 root = value.shape if result.parameter else result.root
                 step = _step_of(trace, result) if same_steps else None
                 groups[result.name, root, step][side].append(result)

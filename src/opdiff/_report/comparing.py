@@ -1,15 +1,19 @@
 """Opens traces, has them judged, and wraps the outcome in a report."""
 
+import dataclasses
 import functools
 import os
 
 from opdiff._devices.targets import parse_target
 from opdiff._errors import OpdiffError
+from opdiff._findings import Side
 from opdiff._judge import Progress, judge_one, judge_pair
 from opdiff._judge.elsewhere import check_on
 from opdiff._judge.kernels import check_kernel
 from opdiff._judge.metrics import Tolerance
+from opdiff._judge.sketched import judge_sketches
 from opdiff._ops.registry import check_tolerances
+from opdiff._report.estimated import EstimatedReport
 from opdiff._report.report import Report
 from opdiff._trace import Trace
 
@@ -40,8 +44,16 @@ def compare_files(
 ) -> Report:
     check_tolerances(*tolerance)
     with Trace(reference) as left, Trace(candidate) as right:
+        traces: dict[Side, Trace] = {"reference": left, "candidate": right}
+        if "sketch" in (left.level, right.level):
+            estimated = judge_sketches(left, right, tolerance, progress)
+            return EstimatedReport(estimated, traces, tolerance)
         outcome = judge_pair(left, right, tolerance, progress)
-        return Report(outcome, {"reference": left, "candidate": right}, tolerance)
+        if left.golden is not None and outcome.verdict == "match":
+            found = judge_sketches(left, right, tolerance, progress).findings
+            lost = tuple(finding for finding in found if "lost" in finding.details)
+            outcome = dataclasses.replace(outcome, findings=lost)
+        return Report(outcome, traces, tolerance)
 
 
 def check(trace: FilePath, *, on: str | None = None) -> Report:
@@ -71,6 +83,11 @@ def check_file(path: FilePath, on: str | None, progress: Progress) -> Report:
             f"On {target}, the kernel",
         )
     with Trace(path) as trace:
+        if trace.level == "sketch":
+            raise OpdiffError(
+                f"{path} holds sketches, and `check` replays each op from its inputs. Record it "
+                "at the level 'full', or compare it with another trace."
+            )
         if on is None:
             replay = functools.partial(replay, environment=trace.environment)
         return Report(judge_one(trace, replay, subject, progress), {"candidate": trace}, on=on)

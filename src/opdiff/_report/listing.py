@@ -1,6 +1,7 @@
 """One trace as text: a summary, a list of ops, or one op in full."""
 
 import fnmatch
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,11 +9,14 @@ from typing import NamedTuple
 import torch
 
 from opdiff._judge import Progress
+from opdiff._judge.estimates import sketched_source
 from opdiff._judge.wording import number
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact
 from opdiff._report.text import counted, paragraph, printable, table
 from opdiff._trace import Op, Trace, Value
+
+_NON_FINITE = "NaN", "infinity"
 
 
 class Filter(NamedTuple):
@@ -46,7 +50,6 @@ class NonFinite(NamedTuple):
 
 def first_non_finite(trace: Trace, progress: Progress) -> dict[str, NonFinite]:
     """By kind: "NaN" and "infinity". They are kept apart, since masks are infinite on purpose."""
-    tests = {"NaN": torch.isnan, "infinity": torch.isinf}
     found: dict[str, NonFinite] = {}
     for op in trace:
         progress("Looking for NaN", op.index, len(trace))
@@ -54,16 +57,23 @@ def first_non_finite(trace: Trace, progress: Progress) -> dict[str, NonFinite]:
             continue
         outside = [value for value in traits.read_inputs(op).values() if value.writer is None]
         for value in (*outside, *(op.output_values[at] for at in traits.result_outputs(op))):
-            if value.skipped or value.state != "initialised" or not is_inexact(value.dtype):
-                continue
-            if (tensor := as_comparable(value.peek())).sum().isfinite():
-                continue
-            for kind in tests.keys() - found.keys():
-                if count := int(tests[kind](tensor).sum()):
+            source = sketched_source(trace, value)
+            for kind, count in zip(_NON_FINITE, _count_non_finite(source), strict=True):
+                if count and kind not in found:
                     found[kind] = NonFinite(op, count, value.writer is None)
-        if len(found) == len(tests):
+        if len(found) == len(_NON_FINITE):
             break
     return found
+
+
+def _count_non_finite(value: Value) -> tuple[int, int]:
+    if sketch := value.stored_sketch:
+        return sketch.specials.nans, sketch.specials.infinities
+    if value.skipped or value.state != "initialised" or not is_inexact(value.dtype):
+        return 0, 0
+    if (tensor := as_comparable(value.peek())).sum().isfinite():
+        return 0, 0
+    return int(tensor.isnan().sum()), int(tensor.isinf().sum())
 
 
 def _where(op: Op) -> str:
@@ -81,11 +91,14 @@ def summary(trace: Trace, progress: Progress) -> Iterator[str]:
         names[op.name] += 1
         phases[op.phase] += 1
         threads.add(op.thread)
-        skipped.update(v.skipped for v in (*op.input_values, *op.output_values) if v.skipped)
+        values = (*op.input_values, *op.output_values)
+        skipped.update(v.skipped for v in values if v.skipped and not v.is_sketched)
     size = trace.path.stat().st_size / 1e6
     yield printable(
         f"{trace.path}: {counted(len(trace), 'op')}, {counted(trace.steps, 'step')}, "
         f"{counted(len(threads), 'thread')}, {size:,.1f} MB"
+        + ", sketches"
+        * (trace.level == "sketch")
     )
     yield ""
     if trace.ended_early:
@@ -133,6 +146,13 @@ def op_table(trace: Trace, wanted: Filter) -> list[str]:
 
 
 def _statistics(value: Value) -> str:
+    if sketch := value.stored_sketch:
+        rms = number(sketch.norm / math.sqrt(max(value.numel, 1)))
+        counts = zip(sketch.specials, ("NaN", "inf", "masked"), strict=False)
+        facts = [f"{count:,} {kind}" for count, kind in counts if count]
+        return ", ".join([f"sketched: root mean square an estimated {rms}", *facts])
+    if value.is_sketched and value.state == "initialised":
+        return "a view of a sketched tensor"
     if value.skipped or not value.numel:
         return f"not stored: {value.skipped}" if value.skipped else "empty"
     numbers = as_float64(value.peek())

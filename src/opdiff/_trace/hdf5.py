@@ -222,4 +222,5 @@ def _inflated(file: io.FileIO, dataset: Any, size: int) -> Bytes:
         shuffled = b""
     if len(shuffled) != size:
         raise ValueError(f"{dataset.name} does not decompress")
-    return np.frombuffer(shuffled, np.uint8).reshape(dataset.dtype.itemsize, -1).T.flatten()
+    planes: Bytes = np.frombuffer(shuffled, np.uint8).reshape(dataset.dtype.itemsize, -1)
+    return planes.T.flatten()

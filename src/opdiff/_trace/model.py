@@ -44,6 +44,15 @@ class Layout:
     neg: bool = False
     skipped: str | None = None
 
+    @property
+    def is_row_major(self) -> bool:
+        expected = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=False):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a tensor's first to its last, gaps included."""

@@ -40,7 +40,9 @@ class _Copier:
         inputs = [self.value(v, computes or not self.has(v)) for v in op.input_values]
         outputs = [self.value(v, v.writer == op.index) for v in op.output_values]
         place = Place(
-            *(row[name] for name in ("thread", "step", "phase")),
+            op.thread,
+            op.step,
+            row["phase"],
             text(row["root"]),
             text(row["module"]),
             writer.stack(restack(op.site)),
@@ -98,7 +100,7 @@ class _Copier:
         if not value.skipped:
             extent = span(value.shape, value.strides)
             spans_all = extent * value.dtype.itemsize == value.storage_bytes and value.fills_storage
-            is_view = value.numel > extent or (spans_all and not _is_row_major(value))
+            is_view = value.numel > extent or (spans_all and not value.layout.is_row_major)
             if is_view and value.version in self._covered:
                 return
             if spans_all:
@@ -112,15 +114,6 @@ class _Copier:
 
     def _index(self, index: int | None) -> int:
         return NONE if index is None else self._indices.get(index, NONE)
-
-
-def _is_row_major(value: Value) -> bool:
-    expected = 1
-    for size, stride in zip(reversed(value.shape), reversed(value.strides), strict=True):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 def rewrite(
@@ -147,6 +140,12 @@ def rewrite(
         writer.finish(trace.ended_early)
     finally:
         writer.abandon()
+
+
+def notes_of(trace: Trace) -> list[tuple[str, dict[str, Any]]]:
+    """All but the last, which `rewrite` adds itself."""
+    rows = ((trace._string(topic), content) for topic, content in trace._tables["notes"].tolist())
+    return [(topic, trace._parsed(dict, content)) for topic, content in rows if topic != "end"]
 
 
 def pack(path: Path) -> bytes:

@@ -51,7 +51,7 @@ class Sketch:
     projection: Numbers
     digest: int
     hashed_by: int
-    specials: Specials = Specials()
+    specials: Specials
 
     @property
     def norm(self) -> float:

@@ -1,0 +1,1 @@
+"""Goldens, in pytest and without it. Every pytest run loads this, so it imports nothing."""

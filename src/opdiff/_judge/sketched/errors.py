@@ -1,0 +1,74 @@
+"""How far each value is from its counterpart: measured after a pair, predicted elsewhere."""
+
+import math
+from typing import NamedTuple
+
+from opdiff._findings import Side
+from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.replay import Part, parts_of
+from opdiff._judge.sketched.bounds import expected_error, rounding_of
+from opdiff._ops.numbers import is_inexact, unit
+from opdiff._trace import Op, Value, Version
+
+# Predictions compound, and a long stretch of unpaired ops would end up excusing anything.
+_MOST_GROWTH = 64
+
+
+class _Error(NamedTuple):
+    """`seed` is the largest measured error or rounding that `relative` was predicted from."""
+
+    relative: float
+    seed: float
+
+
+class Errors:
+    def __init__(self, flows: dict[Side, Dataflow]) -> None:
+        self._flows = flows
+        self._known: dict[tuple[Side, Version], _Error] = {}
+
+    def of(self, side: Side, value: Value) -> float:
+        return self._get(side, value).relative
+
+    def measured(self, side: Side, op: Op, value: Value, relative: float) -> None:
+        self._set(side, op, value, _Error(relative, relative))
+
+    def predict(self, side: Side, op: Op, *, grows: bool = True) -> None:
+        """For an op whose outputs have nothing to be measured against."""
+        for part in parts_of(op):
+            errors = [self._get(side, value) for value in part.inputs]
+            seed = max((error.seed for error in errors), default=0.0)
+            for position, value in zip(part.outputs, part.output_values, strict=True):
+                if not (is_inexact(value.dtype) and value.numel):
+                    flips = seed == math.inf or any(
+                        self.of(side, v) for v in part.inputs if not is_inexact(v.dtype)
+                    )
+                    self._set(side, op, value, _Error(float(flips), 0.0))
+                    continue
+                rounding = rounding_of(part, position)
+                relative = max(rounding, 0.0, *(error.relative for error in errors))
+                if grows:
+                    relative = self._grown(side, part, position, rounding)
+                self._set(side, op, value, _Error(relative, max(seed, rounding)))
+
+    def _grown(self, side: Side, part: Part, position: int, rounding: float) -> float:
+        def capped(value: Value) -> float:
+            error = self._get(side, value)
+            if not is_inexact(value.dtype) or error.relative == math.inf:
+                return error.relative
+            return min(error.relative, _MOST_GROWTH * error.seed)
+
+        return expected_error(self._flows[side].trace, part, position, capped, rounding)
+
+    def _get(self, side: Side, value: Value) -> _Error:
+        """Outside data may be a rounding apart, from being cast or made on another machine."""
+        return self._known.get((side, value.version)) or _Error(*[unit(value.dtype)] * 2)
+
+    def _set(self, side: Side, op: Op, value: Value, error: _Error) -> None:
+        """What else lies in the storage keeps its error."""
+        kept = [self._known.get((side, value.version))]
+        if not value.fills_storage:
+            earlier = (op.input_values[at] for at in op.written)
+            kept += (
+                self._known.get((side, v.version)) for v in earlier if v.storage == value.storage
+            )
+        self._known[side, value.version] = max(each for each in (error, *kept) if each)

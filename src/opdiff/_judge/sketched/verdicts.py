@@ -1,0 +1,161 @@
+"""Walks the aligned ops of two traces, of which one or both hold only sketches."""
+
+from dataclasses import dataclass
+
+from opdiff._align import Row, align
+from opdiff._findings import SIDES, Outcome, Side
+from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.ledger import Ledger
+from opdiff._judge.lineage import inputs_of
+from opdiff._judge.metrics import Tolerance
+from opdiff._judge.pairs import ops_in
+from opdiff._judge.replay import plain_torch
+from opdiff._judge.results import ResultPair, loss_scales, named_results
+from opdiff._judge.sketched.automatic import AutomaticJudge
+from opdiff._judge.sketched.ends import Ends, result_distance
+from opdiff._judge.sketched.explicit import ExplicitJudge
+from opdiff._judge.sketched.pairs import SketchedPair
+from opdiff._judge.sketched.results import Measured, drift_per_step, judge_results, ruin
+from opdiff._judge.verdicts import Progress, _admit
+from opdiff._ops import traits
+from opdiff._trace import Frame, Op, Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A pair of ops whose outputs are not identical, and bounds on their relative L2 distance."""
+
+    op: str
+    reference_index: int
+    candidate_index: int
+    phase: str
+    step: int
+    module: str
+    source: Frame | None
+    relative_l2: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class SketchedOutcome(Outcome):
+    estimates: tuple[Estimate, ...] = ()
+
+
+class _Walk:
+    def __init__(self, reference: Trace, candidate: Trace, tolerance: Tolerance) -> None:
+        self.ledger = Ledger()
+        self.flows: dict[Side, Dataflow] = {}
+        for side, trace in zip(SIDES, (reference, candidate), strict=True):
+            _admit(trace, side, self.ledger)
+            self.flows[side] = Dataflow(side, trace)
+        self.differing: list[SketchedPair] = []
+        self._tolerance = tolerance
+        self._named = named_results(reference, candidate)
+        self._ends = Ends(self.flows, self._named)
+        self._scales = loss_scales(reference), loss_scales(candidate)
+        self._judge = (
+            ExplicitJudge(self.flows, self.ledger, tolerance)
+            if tolerance.is_given
+            else AutomaticJudge(self.flows, self.ledger)
+        )
+
+    def judge_row(self, row: Row) -> None:
+        self.ledger.advance(row.reference, row.candidate)
+        ops = ops_in(row, *(flow.trace for flow in self.flows.values()))
+        roles = {traits.role(op) for op in ops.values()}
+        if "allocation" in roles:
+            self.ledger.allocation(ops.popitem()[1])
+        elif len(ops) == 2:
+            a, b = ops.values()
+            pair = SketchedPair(a, b, row.same_code, self._tolerance, self._factors(a, b))
+            (self._note_read if "read" in roles else self._judge_pair)(pair)
+        elif "read" not in roles:
+            side, op = ops.popitem()
+            self._judge.judge_unpaired(side, op)
+            self._ends.add_unpaired(side, op)
+
+    def finish(self, *, is_golden: bool) -> Measured:
+        judge = self._judge
+        results = [(result, result_distance(self.flows, result)) for result in self._named]
+        if isinstance(judge, ExplicitJudge):
+            judge.judge_results(results, self._ends, is_golden=is_golden)
+            return results
+        judge_results(judge, results, self._ends, self.ledger, is_golden=is_golden)
+        judge.finish()
+        results = results or self._unnamed_results(judge)
+        if not self.ledger.has_findings and (finding := ruin(judge, results, self.differing)):
+            self.ledger.add(finding)
+        return results
+
+    def _unnamed_results(self, judge: AutomaticJudge) -> Measured:
+        """In a script without modules, they are the tensors that no later op uses."""
+        flow = self.flows["candidate"]
+        return [
+            (ResultPair(f"the result of {op.name} at {op.source}", "end", op.step, values), apart)
+            for pair in self.differing
+            for values, apart in pair.distances
+            if values[1] is (op := pair.candidate).output_values[0]
+            and op.phase == "forward"
+            and all(map(flow.is_end, flow.parts(op.index)))
+            and not judge.garbage.is_in([("candidate", values[1])])
+        ]
+
+    def _factors(self, reference: Op, candidate: Op) -> tuple[float, ...]:
+        left, right = (
+            scales.get(op.step) or 1.0
+            for scales, op in zip(self._scales, (reference, candidate), strict=True)
+        )
+        return (1.0,) if left == right else (1.0, right / left)
+
+    def _note_read(self, pair: SketchedPair) -> None:
+        judge = self._judge
+        if isinstance(judge, AutomaticJudge):
+            is_moot = self.flows["candidate"].is_dead(pair.candidate)
+            if not (is_moot or judge.garbage.is_in(inputs_of(*pair.sides))):
+                judge.departures.steering.note_read(pair)
+
+    def _judge_pair(self, pair: SketchedPair) -> None:
+        self._judge.judge_pair(pair)
+        self._ends.add_pair(pair.candidate, pair.all_outputs)
+        if not pair.skipped and pair.distances:
+            self.differing.append(pair)
+
+
+def judge_sketches(
+    reference: Trace, candidate: Trace, tolerance: Tolerance, progress: Progress
+) -> SketchedOutcome:
+    with plain_torch():
+        walk = _Walk(reference, candidate, tolerance)
+        progress("Aligning", 0, 1)
+        rows = align(reference, candidate)
+        for done, row in enumerate(rows):
+            progress("Judging ops", done, len(rows))
+            walk.judge_row(row)
+        progress("Judging results", 0, 1)
+        drift = drift_per_step(walk.finish(is_golden=reference.golden is not None))
+    if walk.differing:
+        walk.ledger.notes.insert(0, _caveat(walk.flows, tolerance))
+    reference.verify()
+    candidate.verify()
+    return SketchedOutcome(
+        trace_lengths={side: len(flow.trace) for side, flow in walk.flows.items()},
+        drift=drift,
+        estimates=tuple(map(_estimate, walk.differing)),
+        **walk.ledger.summary(),
+    )
+
+
+def _caveat(flows: dict[Side, Dataflow], tolerance: Tolerance) -> str:
+    sketched = [side for side, flow in flows.items() if flow.trace.level == "sketch"]
+    whose = f"The {sketched[0]} holds" if len(sketched) == 1 else "Both traces hold"
+    if tolerance.is_given:
+        return f"{whose} sketches, so the tolerance is held by estimate, for the typical element"
+    return f"{whose} sketches, so distances between the sides are estimates"
+
+
+def _estimate(pair: SketchedPair) -> Estimate:
+    assert pair.worst is not None
+    op, apart = pair.candidate, pair.worst[1]
+    where = op.phase, op.step, op.module, op.source
+    return Estimate(op.name, pair.reference.index, op.index, *where, apart.relative, *apart.bounds)
