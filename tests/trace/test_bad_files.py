@@ -57,7 +57,7 @@ def foreign_hdf5():
         (lambda: torch.save(torch.ones(1), BAD), "a torch.save file"),
         (foreign_hdf5, "is an HDF5 file, but not an opdiff trace"),
         (lambda: BAD.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
-        (lambda: BAD.write_bytes(LOG_HEADER.pack(LOG_MAGIC, 2)), "format 2, which is newer"),
+        (lambda: BAD.write_bytes(LOG_HEADER.pack(LOG_MAGIC, 3)), "format 3, which is newer"),
         (lambda: BAD.write_bytes(LOG_MAGIC), "is truncated"),
     ],
 )
@@ -81,9 +81,9 @@ def test_a_trace_that_is_cut_while_open_is_reported(sound):
 
 def test_a_newer_format_asks_for_an_upgrade(sound):
     with h5py.File(BAD, "r+") as file:
-        file.attrs["version"] = 2
+        file.attrs["version"] = 3
         del file["ops"]
-    assert "has trace format 2, which is newer than this opdiff reads (up to 1)" in complaint()
+    assert "has trace format 3, which is newer than this opdiff reads (up to 2)" in complaint()
 
 
 def test_a_trace_without_ops_opens_and_says_so_when_ops_are_needed():

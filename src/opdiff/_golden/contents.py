@@ -10,6 +10,7 @@ from opdiff._errors import OpdiffError
 from opdiff._ops import traits
 from opdiff._report.listing import Filter
 from opdiff._trace import Frame, Op, Trace
+from opdiff._trace.model import GRAPH_BUFFER
 from opdiff._trace.rewriting import notes_of, pack, rewrite
 
 _RUNNERS = ("_pytest/", "pluggy/", "unittest/", "<frozen runpy>")
@@ -44,7 +45,8 @@ def write_golden(
         raise OpdiffError(f"A golden of this run would show too little. {trace.doubts[0]}")
     notes = [("environment", trace.environment), ("golden", {"modules": list(modules)})]
     restack = functools.cache(functools.partial(_portable_stack, folder, root))
-    rewrite(trace, path, level, list(trace), notes, restack)
+    ops = [op for op in trace if level == "full" or op.name != GRAPH_BUFFER]
+    rewrite(trace, path, level, ops, notes, restack)
     if level == "sketch":
         path.write_bytes(pack(path))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff._judge.metrics import chunks, differences, norm, same_bytes
+from opdiff._judge.metrics import chunks, differences, norm, outside, same_bytes
 from opdiff._judge.wording import number
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Trace, Value
@@ -89,8 +89,7 @@ def _exact(left: Value, right: Value, factor: float) -> Distance:
     for a, b in chunks(left.peek(), right.peek()):
         parts = differences(a, b if factor == 1 else b.double() / factor)
         lengths = np.hypot(lengths, [norm(part) for part in parts])
-        # float64 cannot tell large integers apart.
-        is_equal &= is_inexact(a.dtype) or a.dtype != b.dtype or a.equal(b)
+        is_equal = is_equal and not outside(a, b, 0, 0).any()
     *sizes, apart = lengths.tolist()
     if is_equal and not apart:
         return IDENTICAL

@@ -35,8 +35,12 @@ ABRUPT = names("""
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     fake_quantize_per_tensor_affine_cachemask_tensor_qparams
     _fused_moving_avg_obs_fq_helper atan2 angle
-    addcdiv _fused_adam _fused_adamw _fused_adagrad
 """)
+# Add a step of about the size of this argument, whose direction is noise where a gradient is.
+NORMALISED_STEPS = {
+    "aten.addcdiv": ("value", "scalars"),
+    **dict.fromkeys(names("_fused_adam _fused_adamw _fused_adagrad"), ("lr",)),
+}
 # The same, but only where an input comes near a pole: the divisor, or else the first.
 SINGULAR = names("""
     div reciprocal rsqrt sqrt pow log log2 log10 log1p xlogy logit tan acos asin atanh

@@ -203,7 +203,8 @@ def _read_table(file: io.FileIO, dataset: Any, *, may_deflate: bool) -> Table:
         data = read_at(file, _plain_start(file, dataset), size)
     if xxhash.xxh3_64_intdigest(data.data) != _scalar(dataset, "xxh3_64", "u"):
         raise ValueError(f"the checksum of {dataset.name} is wrong")
-    return data.view(dataset.dtype)
+    table: Table = data.view(dataset.dtype)
+    return table
 
 
 def _inflated(file: io.FileIO, dataset: Any, size: int) -> Bytes:

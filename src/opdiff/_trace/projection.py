@@ -36,7 +36,7 @@ def _bits(stream: int, count: int) -> npt.NDArray[np.uint64]:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     z ^= z >> np.uint64(31)
-    return z
+    return np.asarray(z)
 
 
 def _weights(stream: int, count: int) -> Numbers:

@@ -11,7 +11,7 @@ import xxhash
 from opdiff._trace.files import load_tables
 from opdiff._trace.hdf5 import packed
 from opdiff._trace.log import read_at
-from opdiff._trace.model import Frame, Op, Value, Version, span
+from opdiff._trace.model import GRAPH_CALL, Frame, Op, Value, Version, span
 from opdiff._trace.reader import Trace
 from opdiff._trace.schema import NONE
 from opdiff._trace.sketches import LARGEST_WHOLE
@@ -37,8 +37,11 @@ class _Copier:
         writer, row = self._writer, self._trace._row("ops", op.index)
         text = self._string
         computes = not op.output_values or any(v.writer == op.index for v in op.output_values)
+        computes |= op.kind == "compiled"
         inputs = [self.value(v, computes or not self.has(v)) for v in op.input_values]
-        outputs = [self.value(v, v.writer == op.index) for v in op.output_values]
+        outputs = [
+            self.value(v, v.writer == op.index or op.kind == "compiled") for v in op.output_values
+        ]
         place = Place(
             op.thread,
             op.step,
@@ -51,8 +54,15 @@ class _Copier:
             self._index(op.parent),
         )
         identity = text(row["name"]), text(row["overload"]), row["kind"]
-        call = text(row["arguments"]), text(row["outcome"]), inputs, outputs
+        call = self._arguments(op, row["arguments"]), text(row["outcome"]), inputs, outputs
         writer.op(identity, place, *call, row["flags"], row["rng"])
+
+    def _arguments(self, op: Op, number: int) -> int:
+        """A compiled backward pass names its forward pass by index."""
+        if op.name != GRAPH_CALL or not isinstance(forward := op.arguments.get("forward"), int):
+            return self._string(number)
+        renumbered = {"forward": self._indices.get(forward)}
+        return self._writer.json(self._trace._parsed(dict, number) | renumbered)
 
     def has(self, value: Value) -> bool:
         return value.writer in self._indices or value.producer in self._indices

@@ -7,6 +7,7 @@ from opdiff._findings import Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, argument_differences
 from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.estimates import distance
 from opdiff._judge.garbage import UNINITIALISED, Garbage
 from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, kernel_finding
 from opdiff._judge.ledger import UNPAIRED, Ledger
@@ -23,7 +24,7 @@ from opdiff._judge.wording import other
 from opdiff._ops import sensitivity, traits
 from opdiff._ops.choices import CHOICES, POOLS
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Op
+from opdiff._trace import Op, Value
 
 UNBOUNDED = "its inputs could explain any difference"
 _FALL_IN_A_SUM = 1000  # a residual stream dilutes a difference at once
@@ -54,6 +55,32 @@ class AutomaticJudge:
         else:
             self.departures.unchecked.add((side, op.index))
             self._awaiting.append((side, op))
+
+    def error_of(self, value: Value) -> float:
+        return self.departures.errors.of("candidate", value)
+
+    def pass_through(
+        self, ops: dict[Side, Op], pair: SketchedPair | None, findings: list[Finding]
+    ) -> None:
+        """A compiled graph's outputs descend from their eager twins."""
+        errors, sources = self.departures.errors, inputs_of(*ops.items())
+        if not (self._lineage.inherits(sources) or self._lineage.suspects(sources)):
+            for finding in findings:
+                self._ledger.add(finding)
+        for side, op in ops.items():
+            self._lineage.pass_on(side, op)
+            self.departures.unchecked.add((side, op.index))
+            if findings:
+                self._lineage.inherited.add_op(side, op)
+            if self.garbage.is_in(inputs_of((side, op))):
+                self.garbage.explains_op(side, op)
+            for twin, value in zip(op.input_values, op.output_values, strict=False):
+                if value.writer == op.index:
+                    apart = distance(twin, value)
+                    error = math.hypot(errors.of(side, twin), apart.relative if apart else 0.0)
+                    errors.measured(side, op, value, error)
+        if pair and not (findings or pair.skipped):
+            self.departures.note_drift(pair)
 
     def finish(self) -> None:
         """An unpaired op counts as compared if what it led to was."""

@@ -16,6 +16,7 @@ from opdiff._ops import replayable, sensitivity, traits
 from opdiff._ops.choices import CHOICES
 from opdiff._ops.numbers import is_inexact, is_precise, unit
 from opdiff._trace import Op, Trace, Value
+from opdiff._trace.arguments import leaves
 
 ErrorOf = Callable[[Value], float]
 
@@ -69,7 +70,10 @@ def expected_error(
     info = torch.finfo(output.dtype)
     smooth += info.tiny * (1 if is_precise(output.dtype) else info.eps)  # underflow
     relative = smooth / size if size else math.inf if inherited else rounding
-    if inherited and (name in sensitivity.ABRUPT or op.arguments.get("rounding_mode")):
+    is_new_quotient = name == "aten.addcdiv" and not op.written
+    if inherited and (
+        name in sensitivity.ABRUPT or is_new_quotient or op.arguments.get("rounding_mode")
+    ):
         relative = max(relative, _abrupt(inherited, output))
     elif name in sensitivity.SINGULAR and _may_near_a_pole(op, name, inputs):
         relative = max(relative, math.sqrt(inherited))
@@ -104,11 +108,14 @@ def _absolute_error(
         return rounding * size
     first, relative = inputs[0], math.hypot(rounding, *(each.error for each in inputs))
     if name in sensitivity.ADDITIVE or name in sensitivity.BLENDING:
-        alpha = part.op.arguments.get("alpha", 1)
-        scale = max(abs(alpha), 1) if isinstance(alpha, int | float) else 1
-        errors = (math.hypot(each.error, rounding) * each.rms * scale for each in inputs)
+        errors = [math.hypot(each.error, rounding) * each.rms for each in inputs]
+        if isinstance(alpha := part.op.arguments.get("alpha"), int | float):
+            is_second = len(inputs) == 2 and name != "aten.rsub"
+            errors[-1] *= abs(alpha) if is_second else max(abs(alpha), 1)
         mixed = relative * size * (name in sensitivity.BLENDING)
         return math.hypot(rounding * size, mixed, *errors)
+    if name in sensitivity.NORMALISED_STEPS and output.storage == first.value.storage:
+        return math.hypot(first.error, rounding) * first.rms + _step_error(part, name, inputs)
     shift = math.hypot(first.error, unit(first.value.dtype)) * first.rms
     if name in sensitivity.EXPONENTIAL:
         return (relative + shift) * size
@@ -121,6 +128,14 @@ def _absolute_error(
         scale = part.op.arguments.get("scale") or width**-0.5
         gain += abs(scale) * math.sqrt(width) * rms_of(trace, query) * rms_of(trace, key)
     return relative * gain * max(size, _size_of_terms(trace, part, name, inputs, output))
+
+
+def _step_error(part: Part, name: str, inputs: list[_Input]) -> float:
+    given = leaves([part.arguments.get(each) for each in sensitivity.NORMALISED_STEPS[name]])
+    factor = max((abs(each) for each in given if isinstance(each, int | float)), default=1.0)
+    ratio = inputs[1].rms / inputs[2].rms if len(inputs) == 3 and inputs[2].rms else 1.0
+    error = math.hypot(*(each.error for each in inputs[1:]))
+    return factor * max(ratio, 1.0) * _abrupt(error, inputs[0].value) if error else 0.0
 
 
 def _size_of_terms(

@@ -192,6 +192,13 @@ class Departures:
             return Suspect(finding, level=worst[1].relative if worst else math.inf)
         where = f"The outputs of {pair.candidate.name}" if pair else f"The two sides' {what}s"
         message = f"{finding.message} {where} {described(*worst[0], worst[1])}."
+        if finding.cause == "structure" and worst[1].relative < math.inf:
+            is_replayed = self.flows[finding.side].trace.level == "full"
+            message += (
+                f" The {finding.side}'s kernels are right, so it computes something else."
+                if is_replayed
+                else " In sketches, a wrong kernel among these ops would look the same."
+            )
         details = {**finding.details, "estimate": worst[1].to_dict()}
         finding = dataclasses.replace(finding, message=message, details=details)
         return Suspect(finding, level=worst[1].relative)

@@ -6,18 +6,19 @@ A sketch shows the typical element, so a few elements outside the tolerance can 
 from opdiff._findings import Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.estimates import Distance, described
+from opdiff._judge.estimates import Distance, described, distance
 from opdiff._judge.garbage import UNINITIALISED, Garbage
 from opdiff._judge.ledger import UNPAIRED, Ledger
 from opdiff._judge.lineage import Taint, inputs_of, on_sides
 from opdiff._judge.metrics import Tolerance, measure
 from opdiff._judge.pairs import ValuePair
+from opdiff._judge.regions import Anchors
 from opdiff._judge.sketched.ends import Ends
 from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.sketched.results import Measured
 from opdiff._judge.wording import number
 from opdiff._ops import traits
-from opdiff._trace import Op
+from opdiff._trace import Op, Value
 
 
 class ExplicitJudge:
@@ -33,6 +34,19 @@ class ExplicitJudge:
         if computes := traits.role(op) == "compute":
             self._ledger.unpaired(side, op)
         self._ledger.skipped(UNPAIRED if computes else "cast or copy on one side")
+
+    def error_of(self, value: Value) -> float:
+        """A tolerance makes no allowance for what is inherited."""
+        return 0.0
+
+    def pass_through(
+        self, ops: dict[Side, Op], pair: SketchedPair | None, findings: list[Finding]
+    ) -> None:
+        inherits = self._inherited.reaches(inputs_of(*ops.items()))
+        for finding in () if inherits else findings:
+            self._ledger.add(finding)
+        for side, op in ops.items() if inherits or findings else ():
+            self._inherited.add_op(side, op)
 
     def judge_pair(self, pair: SketchedPair) -> None:
         if inherits := self._inherited.reaches(inputs_of(*pair.sides)):
@@ -53,7 +67,16 @@ class ExplicitJudge:
         elif pair.other_shape:
             self._ledger.add(explanations.other_shape(pair.candidate, pair.other_shape))
         elif off:
-            self._ledger.add(self._finding(pair.candidate, *off))
+            self._ledger.add(self._finding(self._op_to_blame(pair), *off))
+
+    def _op_to_blame(self, pair: SketchedPair) -> Op:
+        """A cast only shows what an unpaired op brought to it."""
+        if pair.is_cast and pair.inputs:
+            apart = distance(*pair.inputs[0])
+            if apart and not self.is_close(pair.inputs[0], apart):
+                base = Anchors(self._flows).route("candidate", pair.inputs[0][1]).base
+                return self._flows["candidate"].writer(base) or pair.candidate
+        return pair.candidate
 
     def judge_results(self, results: Measured, ends: Ends, *, is_golden: bool) -> None:
         """A result that unpaired ops made is held to the tolerance too."""
@@ -81,7 +104,7 @@ class ExplicitJudge:
         hashes_decide = (
             a and b and a.hashed_by == b.hashed_by and reference.dtype == candidate.dtype
         )
-        if hashes_decide and not (rtol or atol):
+        if (hashes_decide and not (rtol or atol)) or (a and b and a.specials != b.specials):
             return False
         return (apart.relative - apart.floor) * (apart.rms or 1) <= atol + rtol * apart.rms
 

@@ -114,7 +114,7 @@ def jump_finding(
     inputs = f"inputs about {number(inherited, 1)} apart" if inherited else "identical inputs"
     facts = f"The outputs {described(*excess.values, excess.apart)}, from {inputs}"
     facts += f", which explain at most {number(excess.allowed, 1)}." if excess.allowed else "."
-    if finding := _out_of_range(flows, pair, excess, facts):
+    if finding := overflow(flows, pair, excess, facts):
         return finding
     if right and not inherited:
         side = other(right.side)
@@ -135,7 +135,7 @@ def jump_finding(
     return Finding.at(op, "candidate", "tolerance", f"{facts} {why}", details=details)
 
 
-def _out_of_range(
+def overflow(
     flows: dict[Side, Dataflow], pair: SketchedPair, excess: Excess, facts: str
 ) -> Finding | None:
     """Where only the side with the narrower dtype has infinities."""

@@ -2,23 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
-from opdiff._findings import Drift, Finding
-from opdiff._judge.estimates import Distance, described
+from opdiff._findings import Drift
+from opdiff._judge.estimates import Distance
 from opdiff._judge.gradients import lone_gradient
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import on_sides
 from opdiff._judge.pairs import ValuePair
-from opdiff._judge.precision import RUINED
 from opdiff._judge.results import ResultPair
 from opdiff._judge.sketched.automatic import AutomaticJudge
 from opdiff._judge.sketched.departures import FALL, Departures
 from opdiff._judge.sketched.ends import Ends
-from opdiff._judge.sketched.pairs import SketchedPair
 
 Measured = list[tuple[ResultPair, Distance | None]]
-_RUINED_GRADIENTS = 0.9  # they are noisy in healthy low-precision training
 
 
 def judge_results(
@@ -72,56 +68,22 @@ def _judge_exit(
         departures.convict(suspect or departures.suspect([values], None, [], what))
 
 
-def ruin(judge: AutomaticJudge, results: Measured, differing: list[SketchedPair]) -> Finding | None:
-    """Each op may stay within what its inputs explain, and a result still be lost."""
-    for name, values, apart in _ruined(results):
-        outcome = f"the two sides' {name} {described(*values, apart)}"
-        flip = judge.first_flip
-        details = {"estimate": apart.to_dict()}
-        if flip and judge.departures.lineage.rerouted.reaches(on_sides(values)):
-            message = f"A flipped choice: rounding decides a near tie here, and {outcome}."
-            details |= {"how": "flipped choice"}  # type: ignore[dict-item]
-            return Finding.at(flip.candidate, "candidate", "precision", message, details=details)
-        flow = judge.departures.flows["candidate"]
-        before = {part.op.index for part in flow.ancestors([values[1]], lambda _: True)}
-        for pair in differing:
-            worst = pair.worst if pair.candidate.index in before else None
-            if worst and worst[1].relative >= min(apart.relative, 1) / 4:
-                message = (
-                    f"Rounding differences grow here, until the outputs "
-                    f"{described(*worst[0], worst[1])}. In the end {outcome}."
-                )
-                return Finding.at(
-                    pair.candidate, "candidate", "tolerance", message, details=details
-                )
-    return None
+def length_of(result: ResultPair, apart: Distance) -> float:
+    """Identical tensors are never read, so their distance knows no size."""
+    if apart.rms:
+        return apart.rms * math.sqrt(result.values[0].numel)
+    sketch = next(filter(None, (v.stored_sketch for v in result.values)), None)
+    sketch = sketch or result.values[0].sketch()
+    return sketch.norm if sketch else 0.0
 
 
-def _ruined(results: Measured) -> Iterator[tuple[str, ValuePair, Distance]]:
-    known = [(result, apart) for result, apart in results if apart]
-    step = min((result.step for result, _ in known), default=0)
-    first = [(result, apart) for result, apart in known if result.step == step]
-    for result, apart in first:
-        if result.kind != "gradient" and apart.relative > RUINED:
-            yield f"values of {result.name}", result.values, apart
-    gradients = [(result, apart) for result, apart in first if result.kind == "gradient"]
-    if gradients and _joint_gap(gradients) > _RUINED_GRADIENTS:
-        result, apart = max(gradients, key=lambda entry: _length(*entry) * entry[1].relative)
-        yield f"values of the {result.name}", result.values, apart
-
-
-def _length(result: ResultPair, apart: Distance) -> float:
-    rms = apart.rms or ((sketch := result.values[0].sketch()) and sketch.norm) or 0.0
-    return rms * math.sqrt(result.values[0].numel) if apart.rms else rms
-
-
-def _joint_gap(gradients: list[tuple[ResultPair, Distance]]) -> float:
+def joint_gap(gradients: list[tuple[ResultPair, Distance]]) -> float:
     """All gradients as one vector, which is how an optimizer sees them."""
     worst = max(apart.relative for _, apart in gradients)
     if worst in (0, math.inf):
         return worst
-    size = math.hypot(*(_length(*entry) for entry in gradients))
-    apart = math.hypot(*(_length(*entry) * entry[1].relative for entry in gradients))
+    size = math.hypot(*(length_of(*entry) for entry in gradients))
+    apart = math.hypot(*(length_of(*entry) * entry[1].relative for entry in gradients))
     return apart / size if size else 1.0
 
 
@@ -135,6 +97,6 @@ def drift_per_step(results: Measured) -> tuple[Drift, ...]:
         outputs = [apart.relative for result, apart in found if result.kind != "gradient"]
         gradients = [entry for entry in found if entry[0].kind == "gradient"]
         drifts.append(
-            Drift(step, max(outputs, default=None), _joint_gap(gradients) if gradients else None)
+            Drift(step, max(outputs, default=None), joint_gap(gradients) if gradients else None)
         )
     return tuple(drifts)

@@ -4,21 +4,24 @@ from dataclasses import dataclass
 
 from opdiff._align import Row, align
 from opdiff._findings import SIDES, Outcome, Side
+from opdiff._judge.compiled.pairs import CompiledCalls, RevisingLedger
 from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import inputs_of
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.pairs import ops_in
 from opdiff._judge.replay import plain_torch
 from opdiff._judge.results import ResultPair, loss_scales, named_results
 from opdiff._judge.sketched.automatic import AutomaticJudge
+from opdiff._judge.sketched.compiled import CompiledOutputs
 from opdiff._judge.sketched.ends import Ends, result_distance
 from opdiff._judge.sketched.explicit import ExplicitJudge
 from opdiff._judge.sketched.pairs import SketchedPair
-from opdiff._judge.sketched.results import Measured, drift_per_step, judge_results, ruin
+from opdiff._judge.sketched.results import Measured, drift_per_step, judge_results
+from opdiff._judge.sketched.ruin import judge_ruin
 from opdiff._judge.verdicts import Progress, _admit
 from opdiff._ops import traits
 from opdiff._trace import Frame, Op, Trace
+from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class SketchedOutcome(Outcome):
 
 class _Walk:
     def __init__(self, reference: Trace, candidate: Trace, tolerance: Tolerance) -> None:
-        self.ledger = Ledger()
+        self.ledger = RevisingLedger()
         self.flows: dict[Side, Dataflow] = {}
         for side, trace in zip(SIDES, (reference, candidate), strict=True):
             _admit(trace, side, self.ledger)
@@ -59,21 +62,35 @@ class _Walk:
             if tolerance.is_given
             else AutomaticJudge(self.flows, self.ledger)
         )
+        is_close = self._judge.is_close if isinstance(self._judge, ExplicitJudge) else None
+        self._compiled = CompiledOutputs(self.flows, self.ledger, tolerance, is_close)
+        self.ledger.revise = CompiledCalls(self.flows, self.ledger, tolerance).revise
 
     def judge_row(self, row: Row) -> None:
         self.ledger.advance(row.reference, row.candidate)
         ops = ops_in(row, *(flow.trace for flow in self.flows.values()))
         roles = {traits.role(op) for op in ops.values()}
-        if "allocation" in roles:
-            self.ledger.allocation(ops.popitem()[1])
-        elif len(ops) == 2:
+        pair = None
+        if len(ops) == 2:
             a, b = ops.values()
             pair = SketchedPair(a, b, row.same_code, self._tolerance, self._factors(a, b))
+        if all(op.name == GRAPH_OUTPUTS for op in ops.values()):
+            found = self._compiled.judge(ops, pair, self._judge.error_of)
+            self._judge.pass_through(ops, pair, found)
+            self.differing += [pair] if pair and pair.distances else []
+        elif "allocation" in roles:
+            self.ledger.allocation(ops.popitem()[1])
+        elif pair:
             (self._note_read if "read" in roles else self._judge_pair)(pair)
         elif "read" not in roles:
             side, op = ops.popitem()
             self._judge.judge_unpaired(side, op)
             self._ends.add_unpaired(side, op)
+            if op.name == UNSEEN_GRAPH:
+                self.ledger.doubts.append(
+                    f"The {side}'s compiled graph at {op.source} ({op.phase}) could not be looked "
+                    f"into: {op.arguments.get('why')}"
+                )
 
     def finish(self, *, is_golden: bool) -> Measured:
         judge = self._judge
@@ -84,8 +101,8 @@ class _Walk:
         judge_results(judge, results, self._ends, self.ledger, is_golden=is_golden)
         judge.finish()
         results = results or self._unnamed_results(judge)
-        if not self.ledger.has_findings and (finding := ruin(judge, results, self.differing)):
-            self.ledger.add(finding)
+        if not self.ledger.has_findings:
+            judge_ruin(judge, results, self.differing, self.ledger)
         return results
 
     def _unnamed_results(self, judge: AutomaticJudge) -> Measured:
