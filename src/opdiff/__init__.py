@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opdiff._ops.registry import register_op
     from opdiff._report import Report, check, compare
     from opdiff._run import run
+    from opdiff._run.verifying import verify_pass
     from opdiff._trace import Op, Trace
     from opdiff._trace.reader import open
 
@@ -32,6 +33,7 @@ __all__ = [
     "record",
     "register_op",
     "run",
+    "verify_pass",
 ]
 
 # Imported on first use, so that `import opdiff` and `opdiff --help` do not import torch.
@@ -48,6 +50,7 @@ _HOMES = {
     "record": "_capture",
     "register_op": "_ops.registry",
     "run": "_run",
+    "verify_pass": "_run.verifying",
 }
 
 if not TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -60,8 +61,16 @@ def test_an_update_leaves_a_golden_that_still_matches_alone():
     assert (GOLDEN.read_bytes(), GOLDEN.stat().st_mtime_ns) == before
     assert check(step, *build(eps=0.1), update=True).status == "written"
     assert check(step, *build(fused, eps=0.1), update=True).status == "written"
-    check(update=True)
-    assert GOLDEN.read_bytes() == before[0]
+
+
+def test_one_run_gives_the_same_bytes_at_any_time():
+    written = set()
+    for pause in (1.1, 0):
+        check(update=True)
+        written.add(GOLDEN.read_bytes())
+        GOLDEN.unlink()
+        time.sleep(pause)  # HDF5's timestamps count seconds
+    assert len(written) == 1
 
 
 def test_a_block_that_raises_writes_nothing_and_keeps_its_error():
@@ -94,7 +103,12 @@ def test_an_unreadable_golden_fails_with_the_cause_until_it_is_updated(content, 
 
 
 @pytest.mark.parametrize(
-    ("program", "cause"), [(lambda *_: None, "No torch op ran"), (lambda _, x: x.t_, "No torch op"), (lambda _, x: x.mT, "would check nothing")]
+    ("program", "cause"),
+    [
+        (lambda *_: None, "No torch op ran"),
+        (lambda _, x: x.t_, "No torch op"),
+        (lambda _, x: x.mT, "would check nothing"),
+    ],
 )
 def test_a_block_that_computes_nothing_makes_no_golden(program, cause):
     assert cause in failure(program, update=True)
@@ -103,7 +117,12 @@ def test_a_block_that_computes_nothing_makes_no_golden(program, cause):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"level": "tiny"}, "Unknown level"), ({"rtol": -1}, "rtol must"), ({"modules": 3}, "modules must"), ({"keep": "golden"}, "own folder")],
+    [
+        ({"level": "tiny"}, "Unknown level"),
+        ({"rtol": -1}, "rtol must"),
+        ({"modules": 3}, "modules must"),
+        ({"keep": "golden"}, "own folder"),
+    ],
 )
 def test_bad_options_are_refused(options, cause):
     with pytest.raises(opdiff.OpdiffError, match=cause):

@@ -111,7 +111,11 @@ def test_other_weights_are_an_input(level):
 @both_levels
 @pytest.mark.parametrize(
     ("change", "op"),
-    [(lambda h: h * 1.01, "aten.mul"), (lambda h: h[[1, 0]], "aten.index"), (torch.abs, "aten.abs")],
+    [
+        (lambda h: h * 1.01, "aten.mul"),
+        (lambda h: h[[1, 0]], "aten.index"),
+        (torch.abs, "aten.abs"),
+    ],
 )
 def test_an_added_op_is_structure(level, change, op):
     model, x = build()
@@ -147,7 +151,10 @@ def test_another_seed_is_random(level):
 def test_one_index_among_many_is_seen(level):
     ids = torch.randint(1 << 40, (5000,))
     other = ids + (torch.arange(5000) == 77)
-    assert blamed(compare_programs(level, lambda x: x % 7, ids, other)) == ("aten.remainder", "input")
+    assert blamed(compare_programs(level, lambda x: x % 7, ids, other)) == (
+        "aten.remainder",
+        "input",
+    )
 
 
 @both_levels
@@ -182,7 +189,9 @@ def test_training_drifts_without_an_alarm_and_a_late_fault_is_found(level):
             optimizer.step()
 
     left = record("sketch", train, False)
-    assert_match(opdiff.compare(left, record(level, train, True, fault=planted("addmm", last_bits))))
+    assert_match(
+        opdiff.compare(left, record(level, train, True, fault=planted("addmm", last_bits)))
+    )
     late = record(level, train, True, fault=planted("tanh", scaled(0.01), call=3))
     culprit = opdiff.compare(left, late).culprit
     assert (culprit.op, culprit.step) == ("aten.tanh", 3)

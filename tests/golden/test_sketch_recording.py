@@ -28,7 +28,10 @@ def test_sketches_are_those_of_the_tensors_that_a_full_trace_stores():
     with opdiff.open(paths[0]) as sketched, opdiff.open(paths[1]) as full:
         assert (sketched.level, full.level) == ("sketch", "full")
         for a, b in zip(sketched, full, strict=True):
-            pairs = (zip(a.input_values, b.input_values, strict=True), zip(a.output_values, b.output_values, strict=True))
+            pairs = (
+                zip(a.input_values, b.input_values, strict=True),
+                zip(a.output_values, b.output_values, strict=True),
+            )
             for mine, theirs in (*pairs[0], *pairs[1]):
                 assert (mine.version, mine.state) == (theirs.version, theirs.state)
                 if mine.writer == a.index and mine.state == "initialised":
@@ -82,35 +85,36 @@ def test_an_unsealed_sketch_trace_holds_its_finished_steps():
         assert opdiff.compare("run.h5", "run.h5").verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("ops", ["all", "few", "wrong"])
-def test_a_device_sketches_for_itself_only_if_it_does_so_rightly(ops):
+def test_a_device_sketches_for_itself_only_if_it_does_so_rightly():
     Path("device.py").write_text((REPOSITORY / "tests/capture/toy_device.py").read_text())
     Path("complete.py").write_text((Path(__file__).parent / "complete_device.py").read_text())
-    done = run_script(
-        """
-        import sys, opdiff, torch, device, complete
-        complete.install(sys.argv[1])
+    done = run_script("""
+        import opdiff, torch, device, complete
+        from opdiff._trace.sketches import can_sketch
+
         def program(x):
             (x * 3)[:4000] * 2
+
         x = torch.arange(5000.0).sin()
         there = x.to("toy")
         with opdiff.golden("cpu.h5", update=True):
             program(x)
-        with opdiff.record("toy.h5", level="sketch"):
-            program(there)
-        print(max(complete.copied) < 1000, opdiff.compare("cpu.h5", "toy.h5").verdict)
+        for complete.sums in ("right", "wrong", "missing"):
+            can_sketch.cache_clear()
+            complete.copied.clear()
+            with opdiff.record("toy.h5", level="sketch", overwrite=True):
+                program(there)
+            print(max(complete.copied) < 1000, opdiff.compare("cpu.h5", "toy.h5").verdict)
         with opdiff.golden("cpu.h5"):
             program(there)
-        """,
-        ops,
-    )
-    assert done.stdout.split() == [str(ops == "all"), "match"], done.stderr
+    """)
+    assert done.stdout == "True match\nFalse match\nFalse match\n", done.stderr
     assert done.returncode == 0, done.stderr
 
 
 def test_show_reads_sketches(capfd, monkeypatch):
     path = record("sketch", lambda x: (x.log() * 2).t(), torch.arange(-3.0, 597).view(20, 30))
-    summary = call_cli(capfd, monkeypatch, "show", path).stdout
+    summary = " ".join(call_cli(capfd, monkeypatch, "show", path).stdout.split())
     assert "sketches" in summary and "First NaN: op 0, aten.log" in summary
     assert "(3 in the output)" in summary and "First infinity: op 0" in summary
     shown = call_cli(capfd, monkeypatch, "show", path, "--op", "2").stdout

@@ -146,9 +146,9 @@ class AutomaticJudge:
         if pair.other_shape or found[0].score > 1:
             self._judge_excess(pair, found, inputs, arguments, right)
             return True
-        self._note_healthy(pair)
-        is_bounded = found[0].allowed < 1 or len(found) < len(pair.outputs)
-        return right is not None or is_bounded or any(excess.allowed < 1 for excess in found)
+        is_bounded = len(found) < len(pair.outputs) or any(excess.allowed < 1 for excess in found)
+        self._note_healthy(pair, agrees=not inputs.is_blind and (is_bounded or not inputs.links))
+        return right is not None or is_bounded
 
     def _follows_other_shapes(self, pair: SketchedPair, sources: Sources) -> bool:
         """A gradient may be a constant, and still have its shape from a forward op that differs."""
@@ -256,8 +256,8 @@ class AutomaticJudge:
         if self._is_end(pair) or suspect.age > _LONGEST_SUSPICION:
             self.departures.convict(suspect, pair)
 
-    def _note_healthy(self, pair: SketchedPair) -> None:
-        self.departures.accept(pair)
+    def _note_healthy(self, pair: SketchedPair, *, agrees: bool = True) -> None:
+        self.departures.accept(pair, agrees=agrees)
         self.departures.note_drift(pair)
         if any(not is_inexact(values[0].dtype) for values, _ in pair.distances):
             self._lineage.flipped.add_pair(pair)

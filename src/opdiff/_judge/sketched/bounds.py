@@ -44,9 +44,12 @@ def rounding_of(part: Part, position: int) -> float:
 
 
 def expected_error(
-    trace: Trace, part: Part, position: int, error_of: ErrorOf, rounding: float
+    trace: Trace, part: Part, position: int, error_of: ErrorOf, rounding: float, size: float
 ) -> float:
-    """The relative L2 error that an output may inherit or get by rounding, before the margin."""
+    """The relative L2 error that an output may inherit or get by rounding, before the margin.
+
+    `size` is the root mean square that it is relative to.
+    """
     op, output = part.op, part.op.output_values[position]
     name = kind_of(op)
     is_chosen_otherwise = any(error_of(v) for v in part.inputs if not is_inexact(v.dtype))
@@ -65,11 +68,10 @@ def expected_error(
         if name in CHOICES and position > 0:  # ties break either way, so its values are compared
             return math.inf
         return _abrupt(inherited + rounding, output) if inherited else 0.0
-    size = rms_of(trace, output)
     smooth = _absolute_error(trace, part, name, inputs, output, size, rounding)
     info = torch.finfo(output.dtype)
     smooth += info.tiny * (1 if is_precise(output.dtype) else info.eps)  # underflow
-    relative = smooth / size if size else math.inf if inherited else rounding
+    relative = smooth / size if size else rounding  # all zeros, or a mask
     is_new_quotient = name == "aten.addcdiv" and not op.written
     if inherited and (
         name in sensitivity.ABRUPT or is_new_quotient or op.arguments.get("rounding_mode")

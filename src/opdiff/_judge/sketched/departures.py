@@ -37,6 +37,7 @@ class Inputs:
     errors: dict[tuple[Side, int], float] = dataclasses.field(default_factory=dict)
     links: list[ValuePair] = dataclasses.field(default_factory=list)
     other_data: list[ValuePair] = dataclasses.field(default_factory=list)
+    is_blind: bool = False  # an input is far off, and what led to it could explain that
 
 
 class Departures:
@@ -146,6 +147,7 @@ class Departures:
         if apart is None or not self.explains(values, apart):
             found.links.append(values)
             return expected
+        found.is_blind |= apart.relative > _LARGEST_HEALTHY_GAP
         return max(apart.relative, 1e-300)
 
     def _outside_data(self, values: ValuePair) -> ValuePair | None:
@@ -167,6 +169,9 @@ class Departures:
         floor = apart.floor if is_inexact(values[0].dtype) else 0.0
         allowed = self.allowed(values) + floor
         return apart.is_identical or bool(allowed and apart.relative <= allowed)
+
+    def are_twins(self, values: ValuePair, apart: Distance) -> bool:
+        return apart.relative <= _LARGEST_HEALTHY_GAP and self.explains(values, apart)
 
     def suspect(
         self,

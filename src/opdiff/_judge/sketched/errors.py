@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opdiff._findings import Side
 from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.estimates import rms_of
 from opdiff._judge.replay import Part, parts_of
 from opdiff._judge.sketched.bounds import expected_error, rounding_of
 from opdiff._ops.numbers import is_inexact, unit
@@ -57,7 +58,9 @@ class Errors:
                 return error.relative
             return min(error.relative, _MOST_GROWTH * error.seed)
 
-        return expected_error(self._flows[side].trace, part, position, capped, rounding)
+        trace = self._flows[side].trace
+        size = rms_of(trace, part.op.output_values[position])
+        return expected_error(trace, part, position, capped, rounding, size)
 
     def _get(self, side: Side, value: Value) -> _Error:
         """Outside data may be a rounding apart, from being cast or made on another machine."""

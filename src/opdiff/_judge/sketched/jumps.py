@@ -54,7 +54,9 @@ def excesses(flows: dict[Side, Dataflow], pair: SketchedPair, errors: InputError
         rounding = max(rounding_of(*part) for part in parts)
         side = _side_to_size(flows, values)
         error_of = functools.partial(_error_of, errors, side)
-        expected = expected_error(flows[side].trace, *parts[SIDES.index(side)], error_of, rounding)
+        trace, at = flows[side].trace, SIDES.index(side)
+        size = rms_of(trace, values[at]) or apart.rms
+        expected = expected_error(trace, *parts[at], error_of, rounding, size)
         floor = apart.floor * is_inexact(values[0].dtype)
         found.append(Excess(values, apart, margin(rounding) * expected + floor))
     return sorted(found, key=lambda excess: -excess.score)
@@ -116,7 +118,9 @@ def jump_finding(
     facts += f", which explain at most {number(excess.allowed, 1)}." if excess.allowed else "."
     if finding := overflow(flows, pair, excess, facts):
         return finding
-    if right and not inherited:
+    # A golden test replays in the very process whose kernel may have changed.
+    is_golden = flows["reference"].trace.golden is not None
+    if right and not (inherited or is_golden):
         side = other(right.side)
         message = (
             f"The {side}'s kernel is wrong. {facts} The {right.side}'s result is right: it agrees "
@@ -125,8 +129,8 @@ def jump_finding(
         return Finding.at(pair.ops[SIDES.index(side)], side, "kernel", message, details=details)
     if right:
         why = (
-            f"The {right.side}'s op is only different, not wrong: it agrees with float64 from its "
-            f"own inputs. The {other(right.side)}'s is a sketch, and cannot be replayed."
+            f"The {right.side}'s op agrees with float64 from its own inputs. So it is only "
+            "different, not wrong, unless this CPU's float64 kernel has the same fault."
         )
     elif op.kind == "opaque":
         why = "Code outside the dispatcher, such as numpy or a Triton kernel, wrote this buffer."

@@ -24,7 +24,7 @@ def judge_results(
     for result, apart in results:
         if not judge.garbage.is_in(on_sides(result.values)):
             _judge_exit(departures, result.values, apart, result.name)
-    twins, lost = ends.search(departures.explains)
+    twins, lost = ends.search(departures.are_twins)
     for values in twins:
         for side, value in on_sides(values):
             departures.clear(side, [value])
