@@ -170,7 +170,7 @@ def test_the_manuals_page_runs_and_shows_real_output():
     assert len(commands) > 5
     for command in commands:
         line, _, shown = command.partition("\n")
-        line = re.sub(r'(^|")(pytest|opdiff|python)\b', lambda m: m[1] + programs[m[2]], line)
+        line = re.sub(r'(^|"|; )(pytest|opdiff|python)\b', lambda m: m[1] + programs[m[2]], line)
         done = subprocess.run(line, shell=True, capture_output=True, text=True, check=False)
         assert done.returncode == ("DIVERGED" in shown), done.stdout + done.stderr
         for passage in shown.split("...\n"):
