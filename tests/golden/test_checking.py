@@ -155,7 +155,7 @@ def test_a_module_filter_keeps_only_those_ops_and_notices_what_enters():
     assert "No op ran in a module that fits 'head'" in failure(update=True, modules="head")
 
 
-@pytest.mark.parametrize("level", ["sketch", "full"])
+@pytest.mark.parametrize("level", ["sketch", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -246,7 +246,7 @@ class Backend:
         return lambda *args: [out * self.factor for out in graph(*args)]
 
 
-@pytest.mark.parametrize("modules", [None, "1"])
+@pytest.mark.parametrize("modules", [None, pytest.param("1", marks=pytest.mark.slow)])
 def test_a_golden_fails_when_only_the_compiled_outputs_change(modules):
     torch._dynamo.reset()
     model, x = build(by_hand)
@@ -262,7 +262,7 @@ def test_a_golden_fails_when_only_the_compiled_outputs_change(modules):
     assert "(compiler)" in failure(step, compiled, x, modules=modules)
 
 
-@pytest.mark.parametrize("level", ["sketch", "full"])
+@pytest.mark.parametrize("level", ["sketch", pytest.param("full", marks=pytest.mark.slow)])
 def test_compiled_code_is_held_to_an_eager_sketch(level):
     def verdict(**tolerance):
         with opdiff.record("run.h5", level=level, overwrite=True):

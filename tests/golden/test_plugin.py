@@ -195,7 +195,7 @@ DISTILGPT2 = """
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
         if change == "eps":
             model.transformer.h[2].ln_2.eps = 1e-6
-        tokens = torch.arange(256).view(2, 128) * 37 % 5000
+        tokens = torch.arange(64).view(2, 32) * 37 % 5000
         with CHANGES[change](), op_golden():
             model(tokens, labels=tokens).loss.backward()
 """

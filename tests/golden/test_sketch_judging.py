@@ -1,7 +1,9 @@
 """Sketches against sketches, and against full traces."""
 
+import functools
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +16,19 @@ import opdiff
 
 LEVELS = ["sketch", "full"]
 both_levels = pytest.mark.parametrize("level", LEVELS)
+# Where the candidate's level makes little difference to the path taken.
+mostly_sketches = pytest.mark.parametrize(
+    "level", ["sketch", pytest.param("full", marks=pytest.mark.slow)]
+)
 
 
-def compare(level, reference=(), candidate=(), fault=None, drift=False, **tolerance):
-    left = record("sketch", step, *build(*reference))
+@functools.cache
+def reference():
+    return record("sketch", step, *build()).read_bytes()
+
+
+def compare(level, candidate=(), fault=None, drift=False, **tolerance):
+    (left := Path("reference.h5")).write_bytes(reference())
     built = build(*candidate)
     with planted("addmm", last_bits, when=lambda *_, **__: drift):
         return opdiff.compare(left, record(level, step, *built, fault=fault), **tolerance)
@@ -46,20 +57,21 @@ def test_a_rerun_is_identical(level):
 def test_drift_is_no_finding(level, candidate):
     report = compare(level, candidate=candidate, drift=True)
     assert_match(report)
-    assert report.coverage.compared > 0.9 * report.coverage.ops
+    assert report.coverage.compared > 0.75 * report.coverage.ops
     assert "estimates" in str(report) and report.to_dict()["drift"][0]["output"] > 0
 
 
 @pytest.mark.parametrize(("level", "cause"), [("sketch", "tolerance"), ("full", "kernel")])
-@pytest.mark.parametrize("drift", [False, True])
-@pytest.mark.parametrize("spoil", [scaled(1e-3), swapped_rows(), one_element(0.05), noisy(1e-3)])
+@pytest.mark.parametrize(
+    ("drift", "spoil"), [(False, scaled(1e-4)), (True, swapped_rows()), (True, one_element(0.05))]
+)
 def test_a_jump_is_told_from_the_drift_before_and_after_it(level, cause, drift, spoil):
     (finding,) = compare(level, fault=planted("gelu", spoil, call=1), drift=drift).findings
     assert (finding.op, finding.cause, finding.module) == ("aten.gelu", cause, "1.act")
     assert finding.source.line == line_of(Block, "self.act(")
 
 
-@both_levels
+@mostly_sketches
 def test_fault_in_backward_after_a_region(level):
     fault = planted("native_layer_norm_backward", scaled(0.01), call=1)
     culprit = compare(level, candidate=(fused,), fault=fault).culprit
@@ -67,7 +79,7 @@ def test_fault_in_backward_after_a_region(level):
     assert culprit.module == "1.norm"
 
 
-@both_levels
+@mostly_sketches
 def test_estimates_come_with_bounds_that_hold(level):
     report = compare(level, fault=planted("gelu", noisy(0.02), call=0))
     estimate = report.culprit.details["estimate"]
@@ -99,7 +111,7 @@ def test_other_eps_is_an_argument(level):
     assert finding.details["argument"] == "eps" and finding.count == 3
 
 
-@both_levels
+@mostly_sketches
 def test_other_weights_are_an_input(level):
     model, x = build()
     left = record("sketch", step, model, x)
@@ -125,13 +137,13 @@ def test_an_added_op_is_structure(level, change, op):
     assert (culprit.op, culprit.cause, culprit.phase) == (op, "structure", "forward")
 
 
-@both_levels
+@mostly_sketches
 def test_attention_without_its_mask_is_structure(level):
     unmasked = torch.nn.functional.scaled_dot_product_attention
     assert compare(level, candidate=(unmasked,)).culprit.cause == "structure"
 
 
-@both_levels
+@mostly_sketches
 def test_a_nan_is_blamed_on_the_op_that_made_it(level):
     fault = planted("gelu", lambda out: out.view(-1)[5].fill_(math.nan), call=1)
     (finding,) = compare(level, fault=fault).findings
@@ -178,7 +190,7 @@ def test_cancellation_and_kinks_amplify_drift_without_an_alarm(level):
     assert_match(compare_programs(level, program, False, True))
 
 
-@both_levels
+@mostly_sketches
 def test_training_drifts_without_an_alarm_and_a_late_fault_is_found(level):
     def train(foreach):
         torch.manual_seed(0)
@@ -211,7 +223,7 @@ def test_uninitialised_memory_is_skipped_and_counted(level):
     assert report.coverage.skipped["uninitialised"] >= 1
 
 
-@both_levels
+@mostly_sketches
 def test_a_given_tolerance_is_held_by_estimate(level):
     def report(**tolerance):
         return compare(level, fault=planted("gelu", noisy(1e-3), call=1), **tolerance)

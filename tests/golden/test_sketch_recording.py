@@ -1,7 +1,6 @@
 import math
 from pathlib import Path
 
-import pytest
 import torch
 from recording_support import REPOSITORY, all_bits, run_script
 from sketch_support import build, record, step
