@@ -24,7 +24,9 @@ import torch
 import transformers
 
 import opdiff
+from opdiff._devices.targets import parse_target
 from opdiff._judge.estimates import SPREAD
+from opdiff._run.job import Job
 from opdiff._trace.rewriting import rewrite
 from opdiff._trace.sketches import estimated_length, sketch_of
 
@@ -96,11 +98,15 @@ def smallest(options, folder):
     """The fault is in the last tanh, of 24 x 3072 elements, in two layers of distilgpt2."""
     build = pretrained.builder("distilgpt2", "eager", 2)
 
+    def forward(built, target, path):
+        Job(lambda: built, parse_target(target), path, True).record()
+        return path
+
     def is_named(reference, target, spoil, drifts, kind):
         built = build()
         noise = faults.planted("addmm", _last_bits, when=lambda *_, **__: drifts)
         with noise, faults.planted("tanh", spoil, call=1):
-            path = pretrained.record(lambda: built, target, folder / "b.h5")
+            path = forward(built, target, folder / "b.h5")
         culprit = opdiff.compare(reference, path if kind == "golden" else sketched(path)).culprit
         return bool(culprit) and (culprit.op, culprit.module) == ("aten.tanh", "h.1.mlp.act")
 
@@ -110,7 +116,7 @@ def smallest(options, folder):
         + "|"
     )
     for dtype, target in TARGETS.items():
-        reference = sketched(pretrained.record(build, target, folder / "a.h5"))
+        reference = sketched(forward(build(), target, folder / "a.h5"))
         sizes = [size for size in SIZES if size >= torch.finfo(getattr(torch, dtype)).eps]
         for fault, make in (("dense", faults.scaled), ("one element", faults.one_element)):
             cells = []
@@ -152,7 +158,7 @@ def speed(options, folder):
     checked(update=True)
     work = {"plain": step, "sketch": lambda: recorded("sketch"), "full": lambda: recorded("full")}
     times = {name: [] for name in (*work, "golden")}
-    for _ in range(5):
+    for _ in range(3):
         for name, run in (work | {"golden": checked}).items():
             start = time.process_time()
             run()

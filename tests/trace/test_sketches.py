@@ -101,6 +101,11 @@ def test_every_way_of_writing_a_mask_gives_one_sketch_and_hides_nothing():
         assert estimated_length(sketch.projection - wanted.projection) < 1e-6 * wanted.norm
 
 
+def test_one_float16_mask_among_many_elements_is_found():
+    x = torch.zeros(1 << 21, dtype=torch.float16).index_fill(0, torch.tensor(9), -65504)
+    assert sketch_of(x).specials.masks == 1
+
+
 def test_large_negative_data_is_no_mask():
     outlier = torch.randn(1000).index_fill(0, torch.tensor(3), -5e4)
     for x in (torch.randn(1000) * 1e5, torch.randn(1000) - 2e4, outlier):

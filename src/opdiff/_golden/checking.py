@@ -12,6 +12,7 @@ from opdiff._capture.recording import Recording, check_options
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._golden.contents import write_filtered, write_golden
 from opdiff._golden.files import keep_candidate, replace_atomically
+from opdiff._judge.replay import plain_torch
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report, compare
 from opdiff._report.text import printable
@@ -82,7 +83,11 @@ class Golden:
         self._folder = Path.cwd().resolve()
         self._scratch = tempfile.TemporaryDirectory(prefix="opdiff-")
         self._recording = Recording(Path(self._scratch.name, "run.h5"), overwrite=False)
-        self._recording.__enter__()
+        try:
+            self._recording.__enter__()
+        except BaseException:
+            self.discard()
+            raise
         return self
 
     def __exit__(
@@ -95,7 +100,8 @@ class Golden:
         try:
             self._recording.__exit__(kind, error, traceback)
             if error is None:
-                self._conclude(self._recording)
+                with plain_torch():
+                    self._conclude(self._recording)
         except (OpdiffError, OSError) as problem:
             raise self._failure(f"cannot be checked. {problem}", can_update=False) from None
         finally:

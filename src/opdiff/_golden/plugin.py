@@ -108,17 +108,14 @@ class _Session:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         self._items = list(items)  # before any is deselected
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
         if goldens := item.stash.get(_GOLDENS, None):
             goldens._has_passed &= report.passed and not hasattr(report, "wasxfail")
             if report.when == "teardown":
                 del item.stash[_GOLDENS]
                 goldens._conclude(report)
-        return report
 
     def pytest_sessionfinish(self) -> None:
         if self.folder.is_dir():

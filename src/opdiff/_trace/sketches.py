@@ -32,6 +32,7 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 # Additive masks of -1e4 and -1e9 are told from data by their number, and by the gap above them.
 _SOFT_MASK, _BESIDE_MASKS, _MASKED_SHARE = -9e3, 1e3, 0.01
 _ORDINARY_RMS = 1e-30, 100.0  # well inside the sizes at which masks or underflow could matter
+_LONE_FLOAT16_MASK = 8e3  # the least that one adds to an estimated norm
 _LACKING = (RuntimeError, TypeError, NotImplementedError)
 
 
@@ -143,9 +144,11 @@ def _sketch(flat: Tensor, digest: int | None, *, on_host: bool) -> Sketch:
     is_wide = flat.dtype == torch.float64
     working = torch.float64 if is_wide else torch.float32
     projection = _project((piece.to(working) for piece in blocks(flat)), len(flat), on_host)
-    rms = estimated_length(projection) / math.sqrt(len(flat))
+    length = estimated_length(projection)
+    rms = length / math.sqrt(len(flat))
+    hides_a_mask = flat.dtype == torch.float16 and length > _LONE_FLOAT16_MASK
     specials = Specials()
-    if is_float and rms and not _ORDINARY_RMS[0] < rms < _ORDINARY_RMS[1]:
+    if hides_a_mask or (is_float and rms and not _ORDINARY_RMS[0] < rms < _ORDINARY_RMS[1]):
         projection, specials = _project_with_care(flat, working, on_host)
     if not is_wide and (not rms or 1e-30 < estimated_length(projection) < 1e30):
         projection = projection.astype(np.float32)
