@@ -38,6 +38,7 @@ class AutomaticJudge:
         self.first_flip: SketchedPair | None = None
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
+        self._environments = {side: flow.trace.environment for side, flow in flows.items()}
         self._awaiting: list[tuple[Side, Op]] = []
 
     def judge_unpaired(self, side: Side, op: Op) -> None:
@@ -48,7 +49,7 @@ class AutomaticJudge:
             self._ledger.unpaired(side, op)
         if self.garbage.explains_op(side, op):
             self._ledger.skipped(UNINITIALISED)
-        elif self._is_guilty(check := check_kernel(side, op)):
+        elif self._is_guilty(check := self._check(side, op)):
             closing = f"The {other(side)} does not run this op."
             self.departures.report(kernel_finding(check, f"The {side}'s kernel", closing))
             self._ledger.compared(op, side=side)
@@ -114,6 +115,11 @@ class AutomaticJudge:
             return None
         return UNINITIALISED
 
+    def _check(self, side: Side, op: Op) -> Check:
+        check = check_kernel(side, op, self._environments[side])
+        self._ledger.notes += check.notes
+        return check
+
     def _is_guilty(self, check: Check) -> bool:
         inherits = check.is_wrong and self._lineage.inherits(inputs_of((check.side, check.op)))
         return check.is_wrong and not (inherits and has_non_finite_input(check.op))
@@ -124,7 +130,7 @@ class AutomaticJudge:
         sources = inputs_of(*pair.sides)
         inherits = self._lineage.inherits(sources)
         self._ledger.inheriting += inherits
-        checks = [check_kernel(*each) for each in pair.sides]
+        checks = [self._check(*each) for each in pair.sides]
         if self._blame_kernel(pair, checks):
             departures.accept(pair)
             return True
@@ -241,7 +247,7 @@ class AutomaticJudge:
         is_choice = not is_inexact(excess.values[0].dtype)
         if is_choice and (kind_of(right.op) in CHOICES or any(inputs.errors.values())):
             return True
-        return is_amplified(right, excess, inputs.errors)
+        return is_amplified(self._flows[right.side].trace, right, excess, inputs.errors)
 
     def _follow(self, pair: SketchedPair, suspect: Suspect, found: list[Excess]) -> None:
         """Either the sides have come together again, or the suspicion passes on."""

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import torch
 
+from opdiff._devices.switches import SWITCHES
 from opdiff._judge.budget import output_unit
 from opdiff._judge.estimates import rms_of
 from opdiff._judge.replay import Part
 from opdiff._ops import replayable, sensitivity, traits
 from opdiff._ops.choices import CHOICES
 from opdiff._ops.numbers import is_inexact, is_precise, unit
+from opdiff._ops.products import PRODUCTS
 from opdiff._trace import Op, Trace, Value
 from opdiff._trace.arguments import leaves
 
@@ -36,10 +38,14 @@ def kind_of(op: Op) -> str:
     return traits.canonical_name(op).replace("_foreach_", "")
 
 
-def rounding_of(part: Part, position: int) -> float:
+def rounding_of(trace: Trace, part: Part, position: int) -> float:
     """The relative error that a good kernel makes itself."""
     if traits.role(part.op) == "move" or traits.is_exact(part.op):
         return max(unit(value.dtype) for value in (*part.inputs, *part.output_values))
+    output, product = part.op.output_values[position], PRODUCTS.get(part.op.name)
+    switch = product and SWITCHES.get((output.device.partition(":")[0], product.kind))
+    if switch and output.dtype == torch.float32 and (mode := switch.mode_in(trace.environment)):
+        return unit(torch.bfloat16 if mode == "bfloat16" else torch.float16)  # as TF32 and HF32 do
     return output_unit(part, position)
 
 
@@ -118,7 +124,9 @@ def _absolute_error(
         return math.hypot(rounding * size, mixed, *errors)
     if name in sensitivity.NORMALISED_STEPS and output.storage == first.value.storage:
         return math.hypot(first.error, rounding) * first.rms + _step_error(part, name, inputs)
-    shift = math.hypot(first.error, unit(first.value.dtype)) * first.rms
+    # A softmax subtracts its largest input, which rounds, in float32 at worst.
+    inside = 0.0 if traits.is_pointwise(part.op) else min(rounding, unit(torch.float32))
+    shift = math.hypot(first.error, inside) * first.rms
     if name in sensitivity.EXPONENTIAL:
         return (relative + shift) * size
     if name in sensitivity.SHIFTING:

@@ -45,7 +45,7 @@ class Errors:
                     )
                     self._set(side, op, value, _Error(float(flips), 0.0))
                     continue
-                rounding = rounding_of(part, position)
+                rounding = rounding_of(self._flows[side].trace, part, position)
                 relative = max(rounding, 0.0, *(error.relative for error in errors))
                 if grows:
                     relative = self._grown(side, part, position, rounding)

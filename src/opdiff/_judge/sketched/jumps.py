@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from opdiff._devices.environment import saturation_key
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.dataflow import Dataflow
@@ -21,7 +22,7 @@ from opdiff._judge.sketched.bounds import expected_error, margin, rounding_of
 from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.wording import number, other
 from opdiff._ops.numbers import as_float64, dtype_name, is_inexact, unit
-from opdiff._trace import Op, Value
+from opdiff._trace import Op, Trace, Value
 
 InputErrors = Mapping[tuple[Side, int], float]  # by the value's serial
 _UNRELATED = 0.5
@@ -51,7 +52,7 @@ def excesses(flows: dict[Side, Dataflow], pair: SketchedPair, errors: InputError
     found = []
     for values, apart in pair.distances:
         parts = [_part_with(op, value) for op, value in zip(pair.ops, values, strict=True)]
-        rounding = max(rounding_of(*part) for part in parts)
+        rounding = max(rounding_of(flows[s].trace, *p) for s, p in zip(SIDES, parts, strict=True))
         side = _side_to_size(flows, values)
         error_of = functools.partial(_error_of, errors, side)
         trace, at = flows[side].trace, SIDES.index(side)
@@ -75,10 +76,10 @@ def _side_to_size(flows: dict[Side, Dataflow], values: ValuePair) -> Side:
     return SIDES[ranks.index(max(ranks))]
 
 
-def is_amplified(check: Check, excess: Excess, errors: InputErrors) -> bool:
+def is_amplified(trace: Trace, check: Check, excess: Excess, errors: InputErrors) -> bool:
     """Whether noise the size of the inputs' errors moves the output as far, on the stored side."""
     part, position = _part_with(check.op, excess.values[SIDES.index(check.side)])
-    rounding = max(rounding_of(part, position), *(unit(value.dtype) for value in excess.values))
+    rounding = max(rounding_of(trace, part, position), *(unit(value.dtype) for value in excess.values))
     random = np.random.default_rng(0)
 
     def shaken(value: Value) -> torch.Tensor:
@@ -120,7 +121,7 @@ def jump_finding(
         return finding
     # A golden test replays in the very process whose kernel may have changed.
     is_golden = flows["reference"].trace.golden is not None
-    if right and not (inherited or is_golden):
+    if right and pair.reference.name == op.name and not (inherited or is_golden):
         side = other(right.side)
         message = (
             f"The {side}'s kernel is wrong. {facts} The {right.side}'s result is right: it agrees "
@@ -142,18 +143,23 @@ def jump_finding(
 def overflow(
     flows: dict[Side, Dataflow], pair: SketchedPair, excess: Excess, facts: str
 ) -> Finding | None:
-    """Where only the side with the narrower dtype has infinities."""
+    """Where only the side with the narrower dtype has infinities, or one side's saturate."""
     if not all(is_inexact(value.dtype) for value in excess.values):
         return None
+    details = {"how": "overflow", "estimate": excess.apart.to_dict()}
     limits = [torch.finfo(value.dtype).max for value in excess.values]
     narrow = limits.index(min(limits))
     sketches = [value.sketch() for value in excess.values]
     counts = [sketch.specials.infinities if sketch else 0 for sketch in sketches]
+    for side, op, value in zip(SIDES, pair.ops, excess.values, strict=True):
+        key = saturation_key(value.device.partition(":")[0])
+        if flows[side].trace.environment.get(key) is True and excess.apart.relative == math.inf:
+            message = f"The result overflows, and on {value.device} that saturates. {facts}"
+            return Finding.at(op, side, "precision", message, details=details)
     if limits[0] == limits[1] or counts[narrow] <= counts[1 - narrow]:
         return None
     wide = excess.values[1 - narrow]
     if rms_of(flows[SIDES[1 - narrow]].trace, wide) * math.sqrt(wide.numel) < limits[narrow] / 4:
         return None
     message = f"The result overflows {dtype_name(excess.values[narrow].dtype)}. {facts}"
-    details = {"how": "overflow", "estimate": excess.apart.to_dict()}
     return Finding.at(pair.ops[narrow], SIDES[narrow], "precision", message, details=details)
