@@ -372,7 +372,6 @@ def test_an_exception_that_the_program_handles_does_not_end_the_trace():
     ("options", "message"),
     [
         ({"level": "fast"}, "Unknown level 'fast'"),
-        ({"level": "sketch"}, "not available"),
         ({"sync_rng": True}, "not available"),
     ],
 )

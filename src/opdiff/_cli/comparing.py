@@ -178,6 +178,7 @@ def _prepare(json_file: Path | None, imports: list[str] | None) -> None:
 def _conclude(
     report: "Report", json_file: Path | None, list_ops: bool, closing: list[str] | None = None
 ) -> NoReturn:
+    from opdiff._report.estimated import estimate_table
     from opdiff._report.screen import difference_table
 
     data = report.to_dict() if json_file or list_ops else {}
@@ -185,7 +186,9 @@ def _conclude(
     if json_file == _STANDARD_OUTPUT:
         print_lines([text])
         sys.exit(_STATUS[report.verdict])
-    if list_ops:
+    if list_ops and "estimates" in data:
+        print_lines([*estimate_table(data["estimates"]), ""])
+    elif list_ops:
         print_lines([*difference_table(data["differences"]), ""])
     print_report("\n".join([str(report), *(closing or ())]))
     if json_file:

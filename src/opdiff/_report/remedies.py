@@ -38,4 +38,6 @@ def remedy(finding: Finding) -> str:
         return "Correct the rewrite of this node, or narrow the pattern that matches it."
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
+    if finding.cause == "tolerance" and "estimate" in finding.details:
+        return "To learn which side is wrong, record both at the level 'full' and compare those."
     return _BY_CAUSE[finding.cause]

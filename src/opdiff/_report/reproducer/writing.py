@@ -64,6 +64,7 @@ def write_reproducer(
         raise OpdiffError(f"There is nothing to reproduce: {why}. See `opdiff compare`.")
     with Trace(reference) as left, Trace(candidate) as right, plain_torch():
         culprit = Culprit(report.culprit, {"reference": left, "candidate": right})
+        _refuse_sketches(culprit)
         if culprit.is_compiled:
             script: Script = compiled_script(culprit, _COMPILING * shrink_seconds, progress)
         else:
@@ -74,6 +75,17 @@ def write_reproducer(
         data = path.with_suffix(".npz")
         _save(script, script.source(data.name, _facts(culprit)), path, data)
     return Written(path, data, report.culprit, tuple(script.summary))
+
+
+def _refuse_sketches(culprit: Culprit) -> None:
+    """A wrong kernel or graph needs only its own side's tensors. Any other cause needs both."""
+    is_alone = culprit.finding.cause == "kernel" or "fused_ops" in culprit.finding.details
+    for trace in [culprit.trace] if is_alone else culprit.traces.values():
+        if trace.level == "sketch":
+            raise OpdiffError(
+                f"{trace.path} holds sketches, and a reproducer needs its tensors. Record it at "
+                "the level 'full'."
+            )
 
 
 def _check_writable(path: Path, overwrite: bool) -> None:
