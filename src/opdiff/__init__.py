@@ -8,6 +8,7 @@ from opdiff._version import __version__
 
 if TYPE_CHECKING:
     from opdiff._capture import Recording, record
+    from opdiff._capture.bracketing import opaque
     from opdiff._findings import Finding
     from opdiff._golden.checking import golden
     from opdiff._ops.registry import register_op
@@ -29,6 +30,7 @@ __all__ = [
     "check",
     "compare",
     "golden",
+    "opaque",
     "open",
     "record",
     "register_op",
@@ -46,6 +48,7 @@ _HOMES = {
     "check": "_report",
     "compare": "_report",
     "golden": "_golden.checking",
+    "opaque": "_capture.bracketing",
     "open": "_trace.reader",
     "record": "_capture",
     "register_op": "_ops.registry",

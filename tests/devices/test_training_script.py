@@ -22,6 +22,8 @@ OPTIONS = {
     "tanh": ["--gelu", "tanh"],
     "exact": [],
     "dropout": ["--gelu", "tanh", "--dropout", "0.1"],
+    "synced tanh": ["--gelu", "tanh", "--dropout", "0.1"],
+    "synced exact": ["--dropout", "0.1"],
 }
 BACKENDS = [ROOT / "tools" / "simulated_npu", *filter(None, [os.environ.get("OPDIFF_TEST_NPU")])]
 # Starting torch takes longer than recording, so one process runs the command for each case.
@@ -34,12 +36,16 @@ for sys.argv in json.loads(sys.argv[1]):
 """
 
 
+def arguments(name):
+    return ["--sync-rng"] * name.startswith("synced") + [str(SCRIPT), *OPTIONS[name]]
+
+
 @pytest.fixture(scope="module", params=map(Path, BACKENDS), ids=lambda backend: backend.stem)
 def npu_traces(request, tmp_path_factory, run_python):
     folder, backend = tmp_path_factory.mktemp("npu"), request.param
     lines = [
-        ["opdiff", "record", "-o", f"{name}.h5", str(SCRIPT), *options, "--npu", backend.stem]
-        for name, options in OPTIONS.items()
+        ["opdiff", "record", "-o", f"{name}.h5", *arguments(name), "--npu", backend.stem]
+        for name in OPTIONS
     ]
     done = run_python("-c", RECORD_EACH, json.dumps(lines), folder=folder, path=[backend.parent])
     assert (done.returncode, done.stdout.count("loss")) == (0, len(lines)), done.stderr
@@ -49,7 +55,7 @@ def npu_traces(request, tmp_path_factory, run_python):
 @pytest.fixture
 def compared(npu_traces, capfd, monkeypatch):
     def compare(name):
-        call_cli(capfd, monkeypatch, "record", "-o", "cpu.h5", SCRIPT, *OPTIONS[name])
+        call_cli(capfd, monkeypatch, "record", "-o", "cpu.h5", *arguments(name))
         assert not hasattr(torch, "npu")
         return opdiff.compare("cpu.h5", npu_traces / f"{name}.h5")
 
@@ -83,6 +89,18 @@ def test_dropout_is_random_at_its_line(compared):
     (finding,) = compared("dropout").findings
     assert (finding.op, finding.cause) == ("aten.native_dropout", "random")
     assert "F.dropout(" in finding.source.code
+
+
+def test_synchronised_dropout_matches(compared):
+    assert_match(compared("synced tanh"))
+
+
+def test_the_gelu_fault_is_still_found_beside_synchronised_dropout(compared):
+    report = compared("synced exact")
+    assert [(finding.op, finding.cause) for finding in report.findings] == [
+        ("aten.gelu", "kernel"),
+        ("aten.gelu_backward", "kernel"),
+    ]
 
 
 def outline(output):

@@ -1,12 +1,15 @@
 """The dispatch mode. There is one for each recorded thread."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from opdiff._capture.following import SELECTIONS
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
@@ -30,6 +33,7 @@ class RecordingMode(QuietMode):
         self.recorder = recorder
         self.thread = thread
         self.scope = scope
+        self.made: list[weakref.ref[torch.Tensor]] | None = None  # inside `opdiff.opaque`
 
     def __torch_dispatch__(
         self,
@@ -52,11 +56,22 @@ class RecordingMode(QuietMode):
         if call is None:
             return run_kernel(func, args, kwargs)
         try:
-            result = run_kernel(func, args, kwargs)
+            synced = self.recorder.synced
+            result = (
+                synced.run(signature, func, args, kwargs)
+                if synced
+                else run_kernel(func, args, kwargs)
+            )
         except BaseException:
             self.recorder.finish(call, None, raised=True)
             raise
         self.recorder.finish(call, result)
+        if self.made is not None:
+            self.made += (
+                weakref.ref(t) for t in tree_leaves(result) if isinstance(t, torch.Tensor)
+            )
+        if signature.name in SELECTIONS and self.scope is None and not signature.writes:
+            return self.recorder.follow(call, arguments, result)
         return result
 
 

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 import torch
 import xxhash
 
+from opdiff._capture.following import FOLLOWED, Follower
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.places import Places, Scope, Whereabouts
 from opdiff._capture.signatures import Signature
 from opdiff._capture.stacks import Stack
+from opdiff._capture.syncing import SyncedRandomness
 from opdiff._capture.values import PendingWrite, Values
 from opdiff._devices.backend import rng_fingerprint
 from opdiff._devices.environment import describe_environment
@@ -61,6 +63,8 @@ class Recorder:
         self.level = level
         self.graph_calls = 0
         self.expects_graphs = False
+        self.synced: SyncedRandomness | None = None
+        self.follower: Follower | None = None
         self.modules = Modules()
         self._writer = writer
         self._lock = threading.RLock()
@@ -88,6 +92,38 @@ class Recorder:
         with self._bookkeeping():
             if self.is_open:
                 self._finish(call, result, raised)
+
+    def finish_opaque(self, call: Call, made: list[torch.Tensor]) -> None:
+        """`made` are the tensors that ops gave while the code ran, which it may have filled."""
+        with self._bookkeeping():
+            if not self.is_open:
+                return
+            values, place = self._values, call.where.place
+            written, fresh = values.filled_from_outside(call.tensors, made)
+            results = [*(call.tensors[at] for at in written), *fresh]
+            outputs = [values.observe(tensor, place, is_new=True) for tensor in results]
+            returned = encode(results[0] if len(results) == 1 else results, [])
+            pairs = [[at, position] for position, at in enumerate(written)]
+            self._write(call, {"returned": returned, "written": pairs}, outputs, False)
+
+    def follow(self, call: Call, arguments: dict[str, Any], result: Any) -> Any:
+        """What the program gets from an op that has just made a choice."""
+        if self.follower is None:
+            return result
+        with self._bookkeeping():
+            source = self._places.stacks.source_of(call.where.place.site)
+            module = (self.modules.outside(0) or OUTSIDE).path
+            forced = self.follower.instead_of(
+                call.signature.name, module, source, arguments, result
+            )
+        if forced is None:
+            return result
+        signature = Signature(FOLLOWED, kind="opaque", may_draw=False)
+        if record := self.begin(
+            signature, {"self": arguments["self"]}, call.where.place.thread, None
+        ):
+            self.finish(record, forced)
+        return forced
 
     def end_step(self) -> None:
         with self._bookkeeping():
@@ -170,6 +206,8 @@ class Recorder:
         with self._bookkeeping():
             if self.is_open:
                 self._note_environment()
+                if self.follower:
+                    self._writer.note("remark", {"text": self.follower.summary()})
                 self._writer.finish(error)
                 self.is_open = False
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from opdiff._capture.following import Follower
 from opdiff._capture.hooks import attached
 from opdiff._capture.recorder import Correction, Recorder
+from opdiff._capture.syncing import SyncedRandomness
 from opdiff._errors import OpdiffError
 from opdiff._trace.writer import TraceWriter
 
@@ -20,10 +22,16 @@ class Recording:
     _activation = threading.Lock()
 
     def __init__(
-        self, path: Path, overwrite: bool, correction: Correction | None = None, level: str = "full"
+        self,
+        path: Path,
+        overwrite: bool,
+        correction: Correction | None = None,
+        level: str = "full",
+        sync_rng: bool = False,
+        follow: Path | None = None,
     ) -> None:
         self.path = path
-        self._level = level
+        self._level, self._sync_rng, self._follow = level, sync_rng, follow
         self._overwrite = overwrite
         self._correction = correction
         self._recorder: Recorder | None = None
@@ -36,8 +44,13 @@ class Recording:
                     f"Cannot record to {self.path}: a recording to {Recording._active.path} is "
                     "already active, and only one can be at a time."
                 )
+            follower = Follower(self._follow) if self._follow else None  # before a file is made
             writer = TraceWriter(self.path, self._overwrite, self._level)
-            self._recorder = Recorder(writer, self._correction, self._level)
+            recorder = self._recorder = Recorder(writer, self._correction, self._level)
+            recorder.follower = follower
+            if self._sync_rng:
+                recorder.note("environment", {"sync_rng": True})
+                recorder.synced = SyncedRandomness(lambda t: recorder.note("remark", {"text": t}))
             self._hooks.enter_context(attached(self._recorder))
             Recording._active = self
         return self
@@ -92,9 +105,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_the_trace_to_the_parent)
 
 
-def check_options(level: str, sync_rng: bool) -> None:
-    if sync_rng:
-        raise OpdiffError("sync_rng is not available in this version of opdiff.")
+def check_level(level: str) -> None:
     if level not in ("full", "sketch"):
         raise OpdiffError(f"Unknown level {level!r}. Use 'full' or 'sketch'.")
 
@@ -104,6 +115,8 @@ def record(
     level: str = "full",
     sync_rng: bool = False,
     overwrite: bool = False,
+    *,
+    follow: str | os.PathLike[str] | None = None,
 ) -> Recording:
     """Record every op that runs inside the `with` block, and its tensors, into one HDF5 file.
 
@@ -111,12 +124,14 @@ def record(
         path: the trace to write.
         level: "full" stores every tensor. "sketch" stores a few hundred bytes for each, from which
             the distance between two tensors can be estimated.
-        sync_rng: not available in this version.
+        sync_rng: seed torch with 0, and draw the same random numbers on any device and dtype.
         overwrite: replace `path` if it exists.
+        follow: a trace whose choices (argmax, top-k, sampling) the program is to get as its own.
 
     Example:
         with opdiff.record("run.h5"):
             model(x).sum().backward()
     """
-    check_options(level, sync_rng)
-    return Recording(Path(path), overwrite, level=level)
+    check_level(level)
+    followed = None if follow is None else Path(follow)
+    return Recording(Path(path), overwrite, None, level, sync_rng, followed)

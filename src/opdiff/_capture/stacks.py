@@ -90,6 +90,11 @@ class Stacks:
             stack = self._reruns[key] = self._stack(joined, rerun.activity)
         return stack
 
+    def source_of(self, number: int) -> Frame | None:
+        return next(
+            (f for f in reversed(self._frames.get(number, ())) if f.role != "library"), None
+        )
+
     def under(
         self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str]
     ) -> Stack:

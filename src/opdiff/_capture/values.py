@@ -185,6 +185,27 @@ class Values:
             memory.store(tensor, self._writer)
         return self._sketched(tensor, memory, index, is_used=True)
 
+    def filled_from_outside(
+        self, inputs: list[torch.Tensor], made: list[torch.Tensor]
+    ) -> tuple[list[int], list[torch.Tensor]]:
+        """The positions of the inputs that changed unseen, and the other tensors that did."""
+
+        def has_changed(tensor: torch.Tensor) -> bool:
+            memory = None if skip_reason(tensor) else self._entry(tensor).memory
+            return memory is not None and memory.has_changed(tensor)
+
+        found = {id(self._entry(tensor)) for tensor in inputs if not skip_reason(tensor)}
+        fresh = []
+        for tensor in (tensor for tensor in made if not skip_reason(tensor)):
+            entry = self._entry(tensor)
+            is_adopted = (
+                entry.memory is not None and entry.memory.writer == NONE and not entry.label
+            )
+            if id(entry) not in found and (is_adopted or has_changed(tensor)):
+                found.add(id(entry))
+                fresh.append(tensor)
+        return [at for at, tensor in enumerate(inputs) if has_changed(tensor)], fresh
+
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
         if memory.origin is None and memory.writer == NONE:

@@ -70,6 +70,7 @@ def run(
             help="Rerun with only the culprit corrected, to see if the divergence goes.",
         ),
     ] = False,
+    sync_rng: options.SyncRng = False,
     compile_mode: options.CompileMode = None,
     dynamic: options.Dynamic = False,
     narrow_seconds: options.NarrowSeconds = 120,
@@ -99,7 +100,7 @@ def run(
     _prepare(json_file, imports)
     settings = backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm
     compiling = Compiling(compile_mode, dynamic or None)
-    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds)
+    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
     kept = (

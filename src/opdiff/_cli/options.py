@@ -42,6 +42,9 @@ Cotangent = Annotated[
         metavar="ones|random", help="Weights for that sum. Use random where it has a zero gradient."
     ),
 ]
+SyncRng = Annotated[
+    bool, Option("--sync-rng", help="Draw the same random numbers on any device and in any dtype.")
+]
 CompileMode = Annotated[
     str | None,
     Option(metavar="MODE", help="torch.compile's mode, such as max-autotune, for +inductor."),

@@ -39,7 +39,14 @@ def record(
     level: Annotated[
         str, Option(metavar="full|sketch", help="Store every tensor, or a small sketch of each.")
     ] = "full",
-    sync_rng: Annotated[bool, Option("--sync-rng", hidden=True)] = False,
+    sync_rng: options.SyncRng = False,
+    follow: Annotated[
+        Path | None,
+        Option(
+            metavar="REFERENCE",
+            help="Give the program that trace's choices: argmax, top-k and sampling.",
+        ),
+    ] = None,
     overwrite: options.Overwrite = False,
     imports: options.Imports = None,
 ) -> None:
@@ -53,7 +60,7 @@ def record(
       opdiff record -o run.h5 -m package.train
       opdiff record -o cuda.h5 --target cuda --backward model.py:build
     """
-    from opdiff._capture.recording import check_options
+    from opdiff._capture.recording import check_level
     from opdiff._devices.targets import parse_target
     from opdiff._run.compiling import Compiling
     from opdiff._run.job import Job
@@ -61,7 +68,7 @@ def record(
     from opdiff._run.scripts import Script
     from opdiff._trace.writer import check_destination
 
-    check_options(level, sync_rng)
+    check_level(level)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         raise OpdiffError("Under torchrun, call opdiff.record with one path per rank.")
     given = tuple(arguments or ())
@@ -74,9 +81,20 @@ def record(
         raise OpdiffError(
             f"{output} looks like a script. Give -o the name of a trace, such as run.h5."
         )
+    if follow and follow.resolve() == output.resolve():
+        raise OpdiffError(f"{output} is the trace to follow. Give -o another name.")
     check_destination(output, overwrite)
     settings = overwrite, backward, cotangent, tuple(imports or ())
-    job = Job(found, where, output, *settings, level=level, compiling=compiling)
+    job = Job(
+        found,
+        where,
+        output,
+        *settings,
+        level=level,
+        sync_rng=sync_rng,
+        follow=follow,
+        compiling=compiling,
+    )
     process = os.getpid()
     status = job.record()
     if sys.stderr.isatty() and os.getpid() == process:

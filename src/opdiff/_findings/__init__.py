@@ -40,7 +40,8 @@ class Finding:
 
     `index` is the op's position in the trace of `side`. `count` says how often the same finding
     recurs at this line, and `modules` where. `metrics` compares the two sides' outputs; `error`
-    compares this side's with float64. `details` holds the facts in `message` as data.
+    compares this side's with float64. `details` holds the facts in `message` as data. `call`
+    counts the model's calls from 0, where a step has several, as in generation.
     """
 
     op: str
@@ -60,6 +61,7 @@ class Finding:
     count: int = 1
     modules: tuple[str, ...] = ()
     rank: int | None = None
+    call: int | None = None
 
     @classmethod
     def at(cls, op: Op, side: Side, cause: Cause, message: str, **extras: Any) -> "Finding":
@@ -125,6 +127,22 @@ class Drift:
 
 
 @dataclass(frozen=True, slots=True)
+class Token:
+    """The first token that the sides pick differently, in that call of the model and batch row.
+
+    A margin is how far a side's logit for its own token is above that for the other side's.
+    """
+
+    step: int
+    call: int
+    row: int
+    reference: int
+    candidate: int
+    reference_margin: float | None
+    candidate_margin: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Confirmation:
     """A rerun with the culprit corrected. `gone` is None where it cannot be corrected."""
 
@@ -145,6 +163,7 @@ class Outcome:
     contributions: tuple[Contribution, ...] = ()
     agreeing_before: int = 0
     inheriting: int = 0
+    token: Token | None = None
 
     @property
     def verdict(self) -> Verdict:

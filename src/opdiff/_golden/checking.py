@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from opdiff._capture.recording import Recording, check_options
+from opdiff._capture.recording import Recording, check_level
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._golden.contents import write_filtered, write_golden
 from opdiff._golden.files import keep_candidate, replace_atomically
@@ -34,7 +34,7 @@ class Options:
         cls, rtol: float | None, atol: float | None, level: str, modules: str | Sequence[str] | None
     ) -> Self:
         check_tolerances(rtol, atol)
-        check_options(level, sync_rng=False)
+        check_level(level)
         patterns = [modules] if isinstance(modules, str) else [] if modules is None else modules
         is_list = isinstance(patterns, list | tuple | set | frozenset)
         if not (is_list and all(isinstance(pattern, str) and pattern for pattern in patterns)):

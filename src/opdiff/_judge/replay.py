@@ -98,7 +98,8 @@ def obstacle(op: Op) -> str | None:
     if op.rng is not None:
         return "random"
     is_identity = op.name == GRAPH_OUTPUTS  # in exact arithmetic, they are their eager twins
-    if op.raised or not (op.kind == "op" or is_identity):
+    is_bracketed = op.kind == "opaque" and is_formula(op)
+    if op.raised or not (op.kind == "op" or is_identity or is_bracketed):
         return "raised" if op.raised else op.kind
     if not (is_identity or is_formula(op)) and traits.allowed_kernel(op.name, op.overload) is None:
         return "no float64 reference"

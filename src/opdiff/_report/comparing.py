@@ -73,7 +73,8 @@ def check_file(path: FilePath, on: str | None, progress: Progress) -> Report:
     replay, subject = functools.partial(check_kernel, "candidate"), "The kernel"
     if on is not None:
         target = parse_target(on)
-        if target.autocast_dtype or "sdpa-math" in target.modifiers:
+        target.check_backend()
+        if target.autocast_dtype or target.backend or "sdpa-math" in target.modifiers:
             raise OpdiffError(
                 f"{target} would choose other ops, and `check` replays the recorded ones. Use a "
                 "cast such as +bf16, or record the model on that target."

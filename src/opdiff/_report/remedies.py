@@ -13,7 +13,7 @@ _BY_CAUSE = {
     ),
     "argument": "Make the argument the same: look for a changed configuration or library default.",
     "input": "Load the same weights and data on both sides, or seed before making them.",
-    "random": "Seed both sides alike and draw on the CPU in one dtype, or use eval() for dropout.",
+    "random": "Record both sides with --sync-rng, or use eval() for dropout.",
     "structure": "Make both sides run the same code: check flags, shapes, versions and train/eval.",
     "tolerance": "To learn which side is wrong, give the op a reference with opdiff.register_op.",
 }

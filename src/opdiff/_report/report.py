@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Verdict
+from opdiff._judge.generation import with_calls
 from opdiff._judge.metrics import Tolerance
+from opdiff._report import environments
 from opdiff._report.remedies import remedy
 from opdiff._report.screen import Context, render
 from opdiff._trace import Frame, Trace
@@ -36,7 +38,7 @@ class Report:
     ) -> None:
         self.traces: dict[Side, Path] = {side: trace.path for side, trace in traces.items()}
         self.confirmation: Confirmation | None = None
-        self._outcome, self._tolerance, self._on = outcome, tolerance, on
+        self._outcome, self._tolerance, self._on = with_calls(outcome, traces), tolerance, on
         self._environments = {side: trace.environment for side, trace in traces.items()}
 
     @property
@@ -74,26 +76,31 @@ class Report:
                     "notes": outcome.notes,
                     "drift": outcome.drift,
                     "contributions": outcome.contributions,
+                    "first_differing_token": outcome.token,
                     "confirmation": self.confirmation,
                     "tolerance": self._tolerance._asdict() if self._tolerance.is_given else None,
                     "traces": self.traces,
                     "environments": self._environments,
+                    "environment_differences": environments.differences(self._environments),
                     "differences": outcome.differences,
                 }
             ),
         }
 
     def __str__(self) -> str:
-        return render(
-            self._outcome, Context(self.traces, self._tolerance, self._on, self.confirmation)
-        )
+        differing = environments.differences(self._environments)
+        context = Context(self.traces, self._tolerance, self._on, self.confirmation, differing)
+        return render(self._outcome, context)
 
     __repr__ = __str__
 
 
 def replace_culprit(report: Report, culprit: Finding) -> None:
     """For opdiff's own runners, which may learn more by running the program again."""
-    findings = (culprit, *report._outcome.findings[1:])
+    findings = (
+        dataclasses.replace(culprit, call=report.findings[0].call),
+        *report._outcome.findings[1:],
+    )
     report._outcome = dataclasses.replace(report._outcome, findings=findings)
 
 

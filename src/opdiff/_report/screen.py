@@ -6,10 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opdiff._findings import SIDES, Confirmation, Drift, Finding, Metrics, Outcome, Side, Unpaired
+from opdiff._findings import (
+    SIDES,
+    Confirmation,
+    Drift,
+    Finding,
+    Metrics,
+    Outcome,
+    Side,
+    Token,
+    Unpaired,
+)
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.wording import distinguished, number, percent
 from opdiff._report.compiled import compiled_facts
+from opdiff._report.environments import Differences, bearing_on
 from opdiff._report.remedies import remedy
 from opdiff._report.text import counted, paragraph, printable, table
 from opdiff._trace import Frame
@@ -17,6 +28,7 @@ from opdiff._trace import Frame
 _OTHER_FINDINGS = 5
 _UNPAIRED_NAMES = 3
 _DRIFT_STEPS = 6
+_SETTINGS = 5
 
 
 class Context(NamedTuple):
@@ -24,6 +36,7 @@ class Context(NamedTuple):
     tolerance: Tolerance
     on: str | None
     confirmation: Confirmation | None
+    environments: Differences
 
 
 def render(outcome: Outcome, context: Context) -> str:
@@ -32,7 +45,8 @@ def render(outcome: Outcome, context: Context) -> str:
         blocks = [
             [_divergence_headline(culprit, outcome)],
             _place(culprit),
-            _explanation(culprit, context.confirmation),
+            _explanation(culprit, context.confirmation) + _environments(culprit, context),
+            _token(outcome.token),
             _other_findings(outcome.findings[1:]),
             _coverage(outcome) + _caveats(outcome) + _next(culprit, context),
         ]
@@ -40,6 +54,7 @@ def render(outcome: Outcome, context: Context) -> str:
         blocks = [
             [_quiet_headline(outcome, context)],
             _drift(outcome),
+            _token(outcome.token),
             _coverage(outcome) + _caveats(outcome),
         ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -48,7 +63,8 @@ def render(outcome: Outcome, context: Context) -> str:
 def _divergence_headline(culprit: Finding, outcome: Outcome) -> str:
     total = outcome.trace_lengths[culprit.side]
     whose = " of the reference" if culprit.side == "reference" else ""
-    when = f"step {culprit.step}, {culprit.phase}"
+    call = "" if culprit.call is None else f", call {culprit.call} of the model"
+    when = f"step {culprit.step}, {culprit.phase}{call}"
     return f"DIVERGED at op {culprit.index:,} of {total:,}{whose} ({when}): {culprit.cause}"
 
 
@@ -112,6 +128,29 @@ def _explanation(finding: Finding, confirmation: Confirmation | None) -> list[st
         lines += paragraph(f"This happens {finding.count:,} times{where}{spread}.")
     lines += paragraph(f"Remedy: {remedy(finding)}")
     return lines + (paragraph(confirmation.message) if confirmation else [])
+
+
+def _environments(finding: Finding, context: Context) -> list[str]:
+    def shown(setting: object) -> str:
+        return "unset" if setting is None else str(setting)[:60]
+
+    found = list(bearing_on(finding, context.environments).items())[:_SETTINGS]
+    listed = (f"{name} {shown(mine)} against {shown(theirs)}" for name, (theirs, mine) in found)
+    return paragraph(f"The candidate's environment differs: {'; '.join(listed)}.") if found else []
+
+
+def _token(token: Token | None) -> list[str]:
+    if token is None:
+        return []
+    row = f" in batch row {token.row}" * bool(token.row)
+    text = (
+        f"First differing token: number {token.call}{row}, counting the model's calls from 0. The "
+        f"reference picks {token.reference} and the candidate {token.candidate}"
+    )
+    if token.reference_margin is not None and token.candidate_margin is not None:
+        margins = number(token.reference_margin), number(token.candidate_margin)
+        text += f", by logit margins of {margins[0]} and {margins[1]}"
+    return paragraph(f"{text}. `record --follow` keeps later tokens comparable.")
 
 
 def _other_findings(findings: Sequence[Finding]) -> list[str]:

@@ -12,7 +12,7 @@ from opdiff._errors import OpdiffError
 from opdiff._run.compiling import Compiling
 from opdiff._run.correction import Corrector, Plan
 from opdiff._run.loading import Function, describe_error, load
-from opdiff._run.models import Built, build_for, record_pass
+from opdiff._run.models import Built, build_for, record_pass, seed_everything
 from opdiff._run.scripts import Script, on_target, record_script
 from opdiff._run.sending import unpack
 
@@ -34,18 +34,22 @@ class Job:
     imports: tuple[str, ...] = ()
     plan: Plan | None = None
     level: str = "full"
+    sync_rng: bool = False
+    follow: Path | None = None
     compiling: Compiling = Compiling()  # noqa: RUF009
 
     def record(self) -> int | str | None:
         """In this process. Returns the program's exit status."""
         for name in self.imports:
             load(name)
-        recording = Recording(
-            self.trace, self.overwrite, Corrector(self.plan) if self.plan else None, self.level
-        )
+        corrector = Corrector(self.plan) if self.plan else None
+        options = self.level, self.sync_rng, self.follow
+        recording = Recording(self.trace, self.overwrite, corrector, *options)
         status = None
         with self.compiling.applied(self.target):
             if isinstance(self.program, Script):
+                if self.sync_rng:
+                    seed_everything()
                 status = record_script(self.program, recording, self.target)
             else:
                 self._record_model(recording)

@@ -44,6 +44,7 @@ class Options:
     imports: tuple[str, ...] = ()
     compiling: Compiling = Compiling()  # noqa: RUF009
     narrow_seconds: float = SECONDS
+    sync_rng: bool = False
 
 
 def run(
@@ -58,6 +59,7 @@ def run(
     keep: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     confirm: bool = False,
+    sync_rng: bool = False,
     compile_mode: str | None = None,
     dynamic: bool = False,
     narrow_seconds: float = SECONDS,
@@ -74,6 +76,7 @@ def run(
         keep: a folder for both traces. Without it, they are kept only if the runs do not match.
         overwrite: replace traces that are already in `keep`.
         confirm: rerun with only the culprit corrected, to see whether the divergence goes.
+        sync_rng: draw the same random numbers on any device and in any dtype.
         compile_mode: `torch.compile`'s mode, for a target with `+inductor`.
         dynamic: compile with dynamic shapes.
         narrow_seconds: how long to recompile pieces of a wrong graph. With 0, the finding is the
@@ -84,7 +87,7 @@ def run(
     """
     folder = None if keep is None else Path(keep)
     settings = backward, cotangent, Tolerance(rtol, atol), folder, overwrite, confirm, ()
-    options = Options(*settings, Compiling(compile_mode, dynamic or None), narrow_seconds)
+    options = Options(*settings, Compiling(compile_mode, dynamic or None), narrow_seconds, sync_rng)
     program = build if callable(build) else find_program(os.fspath(build), ())
     return run_program(program, reference, candidate, options, no_progress)
 
@@ -127,7 +130,14 @@ def run_program(
     traces = {side: folder / f"{side}.h5" for side in SIDES}
     settings = options.overwrite, options.backward, options.cotangent, options.imports
     jobs = {
-        side: Job(program, targets[side], traces[side].absolute(), *settings, compiling=compiling)
+        side: Job(
+            program,
+            targets[side],
+            traces[side].absolute(),
+            *settings,
+            sync_rng=options.sync_rng,
+            compiling=compiling,
+        )
         for side, compiling in options.compiling.by_side(targets).items()
     }
     report = None

@@ -18,6 +18,15 @@ def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     return tensor
 
 
+def _copy_of_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """Through a tensor, since a device need not be able to clone a bare storage."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    flat = tensor.detach().as_strided((count,), (1,), 0)
+    torch._C._set_conj(flat, False)
+    torch._C._set_neg(flat, False)
+    return flat.clone().untyped_storage()
+
+
 class _Computed(torch.autograd.Function):
     """The same memory as a leaf, which unlike the leaf may be written in place."""
 
@@ -50,7 +59,7 @@ class Copies:
         if id(item) not in self._tensors:
             storage = item.untyped_storage()
             if storage._cdata not in self._storages:
-                self._storages[storage._cdata] = storage, storage.clone()
+                self._storages[storage._cdata] = storage, _copy_of_storage(item)
             leaf = copy = _over(self._storages[storage._cdata][1], item)
             leaf.requires_grad_(item.requires_grad)
             if not item.is_leaf:

@@ -79,7 +79,9 @@ def _side_to_size(flows: dict[Side, Dataflow], values: ValuePair) -> Side:
 def is_amplified(trace: Trace, check: Check, excess: Excess, errors: InputErrors) -> bool:
     """Whether noise the size of the inputs' errors moves the output as far, on the stored side."""
     part, position = _part_with(check.op, excess.values[SIDES.index(check.side)])
-    rounding = max(rounding_of(trace, part, position), *(unit(value.dtype) for value in excess.values))
+    rounding = max(
+        rounding_of(trace, part, position), *(unit(value.dtype) for value in excess.values)
+    )
     random = np.random.default_rng(0)
 
     def shaken(value: Value) -> torch.Tensor:
