@@ -2,10 +2,12 @@
 
 import contextlib
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from faults import planted, scaled, swapped_rows
+from faults import planted
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 class Block(nn.Module):
@@ -41,20 +43,30 @@ class Tagger(nn.Module):
         return self.head(x)
 
 
+# These go through numpy, since msProbe would dump any torch call that they made.
 def last_bits(out):
-    """Rounding noise: about half of the elements move to a neighbouring float."""
-    generator = torch.Generator().manual_seed(out.numel())
-    towards = out + torch.randint(-1, 2, out.shape, generator=generator) * out.abs()
-    out.copy_(torch.nextafter(out, towards))
+    """Rounding noise: two thirds of the elements move to a neighbouring float."""
+    x = out.detach().numpy()
+    signs = np.random.default_rng(x.size).integers(-1, 2, x.shape).astype(x.dtype)
+    x[...] = np.nextafter(x, x + signs * abs(x))
+
+
+def one_percent(out):
+    out.detach().numpy()[...] *= 1.01
+
+
+def swapped_rows(out):
+    x = out.detach().numpy()
+    x[:, [0, -1]] = x[:, [-1, 0]]
 
 
 def kernels(changes):
     stack = contextlib.ExitStack()
     faults = {
         "noise": [(name, last_bits) for name in ("addmm", "mm", "bmm", "_softmax")],
-        "tanh": [("tanh", scaled(0.01))],
-        "gelu_backward": [("gelu_backward", scaled(0.01))],
-        "swap": [("gelu", swapped_rows())],
+        "tanh": [("tanh", one_percent)],
+        "gelu_backward": [("gelu_backward", one_percent)],
+        "swap": [("gelu", swapped_rows)],
     }
     for name, spoil in (fault for change in changes for fault in faults.get(change, ())):
         stack.enter_context(planted(name, spoil))
@@ -79,3 +91,42 @@ def train(debugger, changes, width=8, depth=1, steps=2):
             optimizer.step()
             optimizer.zero_grad()
             debugger.step()
+
+
+def on_ranks(debugger, changes, rank):
+    """torch's fake process group gives a process a rank, with no peer to talk to."""
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+    train(debugger, ["tanh"] * rank, steps=1)
+
+
+def many_calls(debugger, changes):
+    """Ways to call torch that differ from the aten ops' own signatures."""
+    torch.manual_seed("seed" in changes)
+    data = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 4, 6, generator=data).requires_grad_()
+    weight, mask = torch.randn(4, 4, 3, generator=data), x > 0
+    mean, variance = torch.zeros(4), torch.ones(4)
+    debugger.start()
+    outputs = [
+        F.conv1d(x, weight, None, 1, 1),
+        F.batch_norm(x, mean, variance, training=True),
+        F.batch_norm(x, mean, variance),
+        F.group_norm(x, 2),
+        F.max_pool1d(x, 2),
+        F.pad(x, (1, 2), value=3.0),
+        F.mse_loss(x, x.flip(0), reduction="sum"),
+        F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        F.relu(x) + F.silu(x) + F.log_softmax(x, 1) + x.sigmoid(),
+        x.where(mask, 1 - x) + torch.where(mask, x, 2 / x),
+        x.sum(1) ** 2,
+        x.mean(dim=(0, 2), keepdim=True),
+        x.max(-1).values,
+        x.masked_fill(mask, -2.0).clamp(min=-1),
+        torch.cat([x, x], dim=1).permute(2, 0, 1)[1:, ..., 0],
+        torch.add(x, x, alpha=3).div_(2, rounding_mode="floor"),
+        x.to(torch.bfloat16).float(),
+        torch.empty(3).fill_(1.0),
+        F.dropout(x, 0.5),
+    ]
+    sum(output.sum() for output in outputs).backward()
+    debugger.stop()

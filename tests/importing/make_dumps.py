@@ -3,6 +3,7 @@
 PYTHONPATH=tools python tests/importing/make_dumps.py
 """
 
+import functools
 import json
 import multiprocessing
 import re
@@ -10,19 +11,38 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from dumped_model import train
+from dumped_model import many_calls, on_ranks, train
 from msprobe.pytorch import PrecisionDebugger
 
 HERE = Path(__file__).resolve().parent
 # Each is TASK-LEVEL, then what differs from the reference.
-DUMPS = """
-    tensor-mix tensor-mix-noise tensor-mix-noise-tanh tensor-mix-noise-gelu_backward
-    tensor-mix-noise-swap tensor-mix-bf16 tensor-mix-eps tensor-mix-weight
-    tensor-L1 tensor-L1-noise-tanh tensor-L0 tensor-L0-noise tensor-L0-noise-tanh
-    statistics-mix statistics-mix-noise statistics-mix-noise-tanh statistics-mix-noise-swap
-    statistics-mix-noise-gelu_backward statistics-mix-bf16 statistics-mix-eps statistics-mix-weight
-    statistics-L1 statistics-L1-noise-tanh statistics-L0 statistics-L0-noise-tanh
-""".split()
+DUMPS = [
+    "tensor-mix",
+    "tensor-mix-noise",
+    "tensor-mix-noise-tanh",
+    "tensor-mix-noise-gelu_backward",
+    "tensor-mix-noise-swap",
+    "tensor-mix-bf16",
+    "tensor-mix-eps",
+    "tensor-mix-weight",
+    "tensor-L1",
+    "tensor-L1-noise-tanh",
+    "tensor-L0",
+    "tensor-L0-noise",
+    "tensor-L0-noise-tanh",
+    "statistics-mix",
+    "statistics-mix-noise",
+    "statistics-mix-noise-tanh",
+    "statistics-mix-noise-swap",
+    "statistics-mix-noise-gelu_backward",
+    "statistics-mix-bf16",
+    "statistics-mix-eps",
+    "statistics-mix-weight",
+    "statistics-L1",
+    "statistics-L1-noise-tanh",
+    "statistics-L0",
+    "statistics-L0-noise-tanh",
+]
 
 
 def dump(folder, run=train, **settings):
@@ -57,7 +77,12 @@ def without_owner(member):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root, tarfile.open(HERE / "dumps.tar.xz", "w:xz") as tar:
+        for name in ("tensor-L1-many", "tensor-L1-many-seed"):
+            dump(Path(root, name), many_calls, risk_level="ALL")
+        for rank in range(2):
+            dump(Path(root, "statistics-L1-ranks"), functools.partial(on_ranks, rank=rank))
         for name in DUMPS:
             dump(Path(root, name))
-            anonymise(Path(root, name))
-            tar.add(Path(root, name), name, filter=without_owner)
+        for folder in sorted(Path(root).glob("*-*")):
+            anonymise(folder)
+            tar.add(folder, folder.name, filter=without_owner)

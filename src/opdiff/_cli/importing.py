@@ -16,7 +16,10 @@ def import_(
     output: Annotated[
         Path,
         Option(
-            "-o", "--output", metavar="TRACE", help="The trace to write: for several ranks, a folder."
+            "-o",
+            "--output",
+            metavar="TRACE",
+            help="The trace to write: for several ranks, a folder.",
         ),
     ],
     rank: Annotated[int | None, Option(metavar="R", help="Import only this rank.")] = None,

@@ -51,6 +51,6 @@ def sensitivity(op: Op, inputs: Sequence[Gap], outputs: Sequence[Gap]) -> float:
 
 
 def kink_allowance(op: Op, forward_drift: float) -> float:
-    """Noise puts a like share of elements on the other side of a ReLU, and each loses its gradient."""
+    """Noise moves a like share of elements across a ReLU's kink, and each loses its gradient."""
     is_kinked = op.phase == "backward" and _KINKED.search(op.name.replace("softmax", ""))
     return 8 * math.sqrt(forward_drift) if is_kinked else 0.0

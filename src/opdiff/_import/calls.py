@@ -19,6 +19,7 @@ _MODULE = re.compile(
     r"Module\.(?:(?P<path>.*)\.)?(?P<type>[^.]+)\.(?P<way>forward|backward|parameters_grad)"
     r"(?:\.(?P<count>\d+))?"
 )
+_DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps)(:\d+)?")
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _OPTIMIZERS = ("torch/optim/", "torch/nn/utils/clip_grad.py")
 _TASKS = ("statistics", "tensor")
@@ -158,6 +159,8 @@ def _item(data: Any, depth: int = 0) -> Any:
             return Unrecorded(kind)
         case dict():
             return {name: _item(member, depth + 1) for name, member in data.items()}
+        case str() if _DEVICE.fullmatch(data):  # the sides are meant to differ in this
+            return Unrecorded("torch.device")
         case int() if abs(data) >= 1 << 64:
             return Unrecorded("int")
     return data

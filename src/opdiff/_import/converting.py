@@ -77,7 +77,8 @@ def _convert(
 ) -> Imported:
     writer = TraceWriter(path, overwrite=False)
     try:
-        written, numbers = StepWriter(writer, with_tensors), []
+        written = StepWriter(writer, with_tensors)
+        numbers: list[int] = []
         for done, (number, folder) in enumerate(steps.items()):
             progress("Importing steps", done, len(steps))
             written.write(folder, read_calls(folder))

@@ -10,9 +10,13 @@ from opdiff._judge.wording import number
 from opdiff._trace import Op
 
 
-def _at(op: Op, cause: Cause, text: str, gap: Gap, side: Side = "candidate", **more: Any) -> Finding:
+def _at(
+    op: Op, cause: Cause, text: str, gap: Gap, side: Side = "candidate", **more: Any
+) -> Finding:
     details = {"dumped": "statistics" if gap.statistics else "tensors", **more.pop("details", {})}
-    return Finding.at(op, side, cause, f"{text} {gap.describe()}".rstrip(), details=details, **more)
+    first, stop, rest = text.partition(". ")
+    message = " ".join(filter(None, (first + stop.strip(), gap.describe(), rest)))
+    return Finding.at(op, side, cause, message, details=details, **more)
 
 
 def _apart(gap: Gap) -> str:
@@ -36,6 +40,8 @@ def jump(pair: Pair, outputs: list[Gap], allowed: float) -> Finding:
         f"Its output {_apart(gap)}, where rounding and the difference in its inputs explain "
         f"about {number(allowed, 1)}. It cannot be replayed, so which side is wrong is unknown."
     )
+    if gap.statistics:
+        text += " If an earlier op only reordered elements, this is where that first shows."
     return _at(op, "tolerance", text, gap, metrics=pair.metrics)
 
 

@@ -1,6 +1,6 @@
 """Judges imported traces. With ops missing, no error can be followed along the dataflow.
 
-An op is replayed where it can be. Otherwise its output may differ by what the noise so far explains.
+An op is replayed where it can be. Otherwise it may differ by what the noise so far explains.
 """
 
 import math
@@ -24,6 +24,7 @@ from opdiff._judge.wording import number, other
 from opdiff._trace import Op, Trace, Version
 
 _TOO_FAR = 0.25
+_HIDDEN_DRIFT = 1e-4
 _TOO_NOISY = "too far apart to tell a fault from drift"
 
 
@@ -93,7 +94,8 @@ class _Judge:
     def basis(self) -> str:
         if not self._by_statistics:
             return ""
-        return f"{self._by_statistics:,} of them " * bool(self._by_elements) + "by statistics alone"
+        some = f"{self._by_statistics:,} of them " if self._by_elements else ""
+        return f"{some}compared by statistics alone"
 
     def judge_unpaired(self, side: Side, op: Op, replays: bool) -> None:
         self._unpaired.add((side, op.index))
@@ -108,8 +110,7 @@ class _Judge:
     def judge_pair(self, pair: Pair) -> None:
         op = pair.candidate
         if op.step != self._step:
-            self._step, self._drift, self._forward_drift = op.step, 0.0, 0.0
-            self._weights_drifted, self._has_flipped = self._has_differed, False
+            self._begin_step(op.step)
         outputs = _gaps(pair, pair.all_outputs)
         if pair.other_shape:
             self._judge_shapes(pair, pair.other_shape)
@@ -123,6 +124,13 @@ class _Judge:
         else:
             self._count(pair, outputs, replayed=not any(gap.statistics for gap in outputs))
         self._judged.update((a.version, b.version) for a, b in pair.all_outputs)
+
+    def _begin_step(self, step: int) -> None:
+        self._step, self._has_flipped, self._weights_drifted = step, False, self._has_differed
+        # Tensors show how far the weights have come apart. Statistics hide most of that.
+        is_hidden = self._by_statistics and self._weights_drifted
+        self._drift = max(self._drift, _HIDDEN_DRIFT) if is_hidden else 0.0
+        self._forward_drift = self._drift
 
     def _count(self, pair: Pair, outputs: list[Gap], replayed: bool) -> None:
         if any(gap.statistics for gap in outputs):
@@ -163,7 +171,7 @@ class _Judge:
         if finding is None and self._ledger.has_findings:
             self._ledger.inheriting += 1
         elif finding := finding or self._departure(pair, outputs, is_right):
-            if finding.cause != "kernel" and finding.cause != "argument" and self._has_flipped:
+            if self._has_flipped and finding.cause not in ("kernel", "argument"):
                 self._too_noisy(op, gap)
                 return
             self._ledger.add(finding)
@@ -209,7 +217,9 @@ class _Judge:
         closing = f"The {rival.side} {closing}." if rival.judgement else ""
         finding = kernel_finding(check, f"The {check.side}'s kernel", closing, metrics=pair.metrics)
         # Where both are wrong alike, the aten op does not mean what the call did.
-        is_alike = rival.is_wrong and (not finding.error or pair.gap < finding.error.relative_l2 / 2)
+        is_alike = rival.is_wrong and (
+            not finding.error or pair.gap < finding.error.relative_l2 / 2
+        )
         return None if is_alike else finding
 
     def _departure(self, pair: Pair, outputs: list[Gap], is_right: bool) -> Finding | None:

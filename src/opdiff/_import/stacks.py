@@ -19,7 +19,7 @@ _DEEPEST = 500
 
 def read_stacks(path: Path) -> dict[str, tuple[Frame, ...]]:
     """By the key of each forward call, outermost frame first."""
-    stacks = {}
+    stacks: dict[str, tuple[Frame, ...]] = {}
     for key, entry in read_json(path, optional=True).items():
         match entry:
             case [list(names), list(lines)]:

@@ -74,7 +74,9 @@ class StepWriter:
             arguments[STATISTICS] = encode([tensor.statistics for tensor in inputs + outputs], [])
         kind = schema.KINDS.index("collective" if "Distributed." in call.api else "op")
         stack, phase = writer.stack(call.stack), schema.PHASES.index(call.phase)
-        place = Place(0, self.steps, phase, 0, writer.string(call.module), stack, stack, forward_index)
+        place = Place(
+            0, self.steps, phase, 0, writer.string(call.module), stack, stack, forward_index
+        )
         writer.op(
             (writer.string(spelled.name), writer.string(spelled.overload), kind),
             place,
