@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -210,3 +211,16 @@ def test_a_device_is_not_an_argument_that_must_agree(copy_of, cli, texts, verdic
         file.write_text(json.dumps(dump))
         cli("import", name, "-o", f"{name}.h5")
     assert opdiff.compare("statistics-mix.h5", "statistics-mix-noise.h5").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("step", "by", "verdict"), [(0, 2e-4, "diverged"), (1, 2e-4, "match"), (1, 1e-2, "diverged")]
+)
+def test_later_steps_allow_for_weights_that_drifted_unseen(dumps, imported, cli, step, by, verdict):
+    shutil.copytree(dumps / "statistics-mix-noise", "dump")
+    file = Path(f"dump/step{step}/proc1/dump.json")
+    dump = json.loads(file.read_text())
+    dump["data"]["Functional.embedding.0.forward"]["output"][0]["Norm"] *= 1 + by
+    file.write_text(json.dumps(dump))
+    cli("import", "dump", "-o", "run.h5")
+    assert opdiff.compare(imported("statistics-mix"), "run.h5").verdict == verdict
