@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from opdiff._capture.following import SELECTIONS
 from opdiff._capture.kernels import run_kernel
+from opdiff._capture.mirrors import Mirrors
 from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import signature_of
@@ -34,6 +35,7 @@ class RecordingMode(QuietMode):
         self.thread = thread
         self.scope = scope
         self.made: list[weakref.ref[torch.Tensor]] | None = None  # inside `opdiff.opaque`
+        self._mirrors = Mirrors()
 
     def __torch_dispatch__(
         self,
@@ -52,7 +54,8 @@ class RecordingMode(QuietMode):
             corrected = correction.before(self.recorder.next_index, signature.name, arguments)
             if corrected is not arguments:
                 args, kwargs, arguments = (), corrected, corrected
-        call = self.recorder.begin(signature, arguments, self.thread, self.scope)
+        shown = self._mirrors.before(arguments)
+        call = self.recorder.begin(signature, shown, self.thread, self.scope)
         if call is None:
             return run_kernel(func, args, kwargs)
         try:
@@ -65,7 +68,7 @@ class RecordingMode(QuietMode):
         except BaseException:
             self.recorder.finish(call, None, raised=True)
             raise
-        self.recorder.finish(call, result)
+        self.recorder.finish(call, self._mirrors.after(func, signature, arguments, result))
         if self.made is not None:
             self.made += (
                 weakref.ref(t) for t in tree_leaves(result) if isinstance(t, torch.Tensor)

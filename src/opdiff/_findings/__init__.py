@@ -164,6 +164,7 @@ class Outcome:
     agreeing_before: int = 0
     inheriting: int = 0
     token: Token | None = None
+    basis: str = ""  # what the ops were compared by, where that is less than their elements
 
     @property
     def verdict(self) -> Verdict:

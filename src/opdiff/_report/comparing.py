@@ -7,6 +7,7 @@ import os
 from opdiff._devices.targets import parse_target
 from opdiff._errors import OpdiffError
 from opdiff._findings import Side
+from opdiff._import import is_imported, judge_imported
 from opdiff._judge import Progress, judge_one, judge_pair
 from opdiff._judge.elsewhere import check_on
 from opdiff._judge.kernels import check_kernel
@@ -45,6 +46,8 @@ def compare_files(
     check_tolerances(*tolerance)
     with Trace(reference) as left, Trace(candidate) as right:
         traces: dict[Side, Trace] = {"reference": left, "candidate": right}
+        if is_imported(left) or is_imported(right):
+            return Report(judge_imported(left, right, tolerance, progress), traces, tolerance)
         if "sketch" in (left.level, right.level):
             estimated = judge_sketches(left, right, tolerance, progress)
             return EstimatedReport(estimated, traces, tolerance)

@@ -40,4 +40,6 @@ def remedy(finding: Finding) -> str:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
     if finding.cause == "tolerance" and "estimate" in finding.details:
         return "To learn which side is wrong, record both at the level 'full' and compare those."
+    if finding.cause == "tolerance" and "dumped" in finding.details:
+        return "To learn which side is wrong, record both runs with `opdiff record`."
     return _BY_CAUSE[finding.cause]

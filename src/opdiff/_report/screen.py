@@ -76,6 +76,8 @@ def _quiet_headline(outcome: Outcome, context: Context) -> str:
     if len(outcome.trace_lengths) == 1:
         where = f" on {printable(context.on)}" if context.on else ""
         return f"MATCH: {ops}{where} checked against float64, all within rounding"
+    if outcome.basis:
+        return f"MATCH: no finding in {ops}, {outcome.basis}"
     if coverage.identical == coverage.compared:
         return f"MATCH: {ops} compared, all identical"
     given = (
