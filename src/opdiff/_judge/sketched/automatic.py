@@ -3,17 +3,18 @@
 import dataclasses
 import math
 
-from opdiff._findings import Finding, Side
+from opdiff._findings import Finding, Metrics, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, argument_differences
 from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.estimates import distance
+from opdiff._judge.estimates import Distance, distance
 from opdiff._judge.garbage import UNINITIALISED, Garbage
 from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, kernel_finding
 from opdiff._judge.ledger import UNPAIRED, Ledger
 from opdiff._judge.lineage import Inputs as Sources
 from opdiff._judge.lineage import Suspect, inputs_of
 from opdiff._judge.metrics import Tolerance
+from opdiff._judge.pairs import ValuePair
 from opdiff._judge.precision import RUINED
 from opdiff._judge.replay import parts_of
 from opdiff._judge.sketched.bounds import kind_of
@@ -23,12 +24,23 @@ from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.wording import other
 from opdiff._ops import sensitivity, traits
 from opdiff._ops.choices import CHOICES, POOLS
-from opdiff._ops.numbers import is_inexact
+from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Value
 
 UNBOUNDED = "its inputs could explain any difference"
 _FALL_IN_A_SUM = 1000  # a residual stream dilutes a difference at once
 _LONGEST_SUSPICION = 400  # pairs
+
+
+def _is_shared(error: Metrics, values: ValuePair, apart: Distance) -> bool:
+    """Whether the sides are so much closer to each other than to the truth that both are off."""
+    if apart.relative == math.inf:
+        return False
+    if apart.relative * apart.rms * math.sqrt(error.elements) < error.max_abs_error / 2:
+        return True
+    # Otherwise one wrong element would hide behind the honest rounding of all the others.
+    is_past_rounding = error.relative_l2 > 2 * max(unit(value.dtype) for value in values)
+    return is_past_rounding and apart.relative < error.relative_l2 / 2
 
 
 class AutomaticJudge:
@@ -176,7 +188,7 @@ class AutomaticJudge:
         check = max(reversed(guilty), key=lambda check: check.score)
         finding = kernel_finding(check, f"The {check.side}'s kernel")
         if worst := pair.worst:
-            if finding.error and worst[1].relative < finding.error.relative_l2 / 2:
+            if finding.error and _is_shared(finding.error, *worst):
                 where = f"{check.op.name} at {check.op.source}"
                 self._ledger.notes.append(f"{where} is inaccurate on both sides, in the same way.")
                 return False
