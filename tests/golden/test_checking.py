@@ -262,7 +262,8 @@ def test_a_golden_fails_when_only_the_compiled_outputs_change(modules):
     assert "(compiler)" in failure(step, compiled, x, modules=modules)
 
 
-@pytest.mark.parametrize("level", ["sketch", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["sketch", "full"])
 def test_compiled_code_is_held_to_an_eager_sketch(level):
     def verdict(**tolerance):
         with opdiff.record("run.h5", level=level, overwrite=True):

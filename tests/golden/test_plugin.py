@@ -81,10 +81,11 @@ SUITE = """
 """
 
 
-def test_the_life_of_a_suite_of_goldens():
+@pytest.mark.parametrize("workers", ["0", pytest.param("2", marks=pytest.mark.slow)])
+def test_the_life_of_a_suite_of_goldens(workers):
     write("one/pytest.ini", "[pytest]\nopdiff_golden_dir = data/golden\n")
     write("one/tests/test_a.py", SUITE)
-    done = run_pytest("--opdiff-update", "-n", "2", folder="one/tests")
+    done = run_pytest("--opdiff-update", "-n", workers, folder="one/tests")
     assert "2 failed, 6 passed" in done.stdout, done.stdout
     assert "already" in done.stdout and "7 written, 5 unfinished" in done.stdout
     written = goldens("one/data/golden")

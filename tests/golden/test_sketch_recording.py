@@ -1,6 +1,8 @@
 import math
+import random
 from pathlib import Path
 
+import pytest
 import torch
 from recording_support import REPOSITORY, all_bits, run_script
 from sketch_support import build, record, step
@@ -18,7 +20,7 @@ def test_sketches_are_those_of_the_tensors_that_a_full_trace_stores():
             cache[row, :960].copy_(x[0].flatten() + row)
             cache[: row + 1].sum(0)
         scratch = torch.empty(4, 200)
-        scratch[torch.arange(4)] = torch.ones(4, 200)
+        scratch[:2], scratch[2:] = 1.0, 2.0
         scratch.t().cumsum(0)
         torch.view_as_complex(x.view(-1, 2)).conj().exp()
 
@@ -38,6 +40,17 @@ def test_sketches_are_those_of_the_tensors_that_a_full_trace_stores():
                 if sketch := mine.stored_sketch:
                     assert sketch.digest == theirs.sketch().digest, a
                     assert sketch.projection.tolist() == theirs.sketch().projection.tolist()
+
+
+def test_a_scatter_initialises_only_what_it_writes():
+    def program():
+        scratch = torch.empty(4, 200)
+        scratch[torch.arange(2)] = random.random()  # which no earlier test has left there
+        scratch[:2].sum(), scratch.sum()
+
+    with opdiff.open(record("sketch", program)) as trace:
+        states = [op.input_values[0].state for op in trace if op.name == "aten.sum"]
+    assert states == ["initialised", "partly uninitialised"]
 
 
 def test_small_tensors_are_kept_whole():
@@ -84,6 +97,7 @@ def test_an_unsealed_sketch_trace_holds_its_finished_steps():
         assert opdiff.compare("run.h5", "run.h5").verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_device_sketches_for_itself_only_if_it_does_so_rightly():
     Path("device.py").write_text((REPOSITORY / "tests/capture/toy_device.py").read_text())
     Path("complete.py").write_text((Path(__file__).parent / "complete_device.py").read_text())

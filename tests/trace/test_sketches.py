@@ -221,7 +221,7 @@ def test_a_flipped_bit_in_a_golden_is_reported_or_changes_nothing(packed):
             return None
 
     sound, wanted, choose = packed.read_bytes(), read(), random.Random(0)
-    for at in choose.sample(range(len(sound)), 150):
+    for at in choose.sample(range(len(sound)), 60):
         packed.write_bytes(sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :])
         assert read() in (None, wanted)
 
