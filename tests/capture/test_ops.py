@@ -372,7 +372,7 @@ def test_an_exception_that_the_program_handles_does_not_end_the_trace():
     ("options", "message"),
     [
         ({"level": "fast"}, "Unknown level 'fast'"),
-        ({"follow": "none.h5"}, "none.h5 does not exist"),
+        ({"level": ""}, "Unknown level"),
     ],
 )
 def test_options_that_do_not_exist_are_refused(options, message):
