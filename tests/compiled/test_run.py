@@ -207,3 +207,18 @@ def test_bad_options_are_clear_errors(capfd, monkeypatch, options, message):
     done = call_cli(capfd, monkeypatch, "run", "model.py:build", "--reference", "cpu", *options)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@slow
+def test_what_only_compiling_changes_in_the_program_is_blamed_on_tracing():
+    def build():
+        import torch
+
+        return lambda x: x.sin() * (3 if torch.compiler.is_compiling() else 2), (torch.randn(4),)
+
+    culprit = opdiff.run(build, "cpu", "cpu+aot_eager").culprit
+    assert (culprit.op, culprit.cause, culprit.details["stage"]) == (
+        "aten.mul",
+        "compiler",
+        "tracing",
+    )

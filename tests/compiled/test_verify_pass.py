@@ -9,7 +9,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.nn import functional
 
 import opdiff
-from opdiff._run.verifying import verify_pass
+from opdiff import verify_pass
 
 
 class Attention(nn.Module):

@@ -23,7 +23,7 @@ from opdiff._trace import Op, Trace
 Progress = Callable[[str, int, int], None]  # the stage, then how much of it is done, of how much
 
 
-def _admit(trace: Trace, name: str, ledger: Ledger) -> None:
+def admit(trace: Trace, name: str, ledger: Ledger) -> None:
     trace.require_ops()
     if trace.ended_early:
         ledger.doubts.append(
@@ -42,7 +42,7 @@ def judge_pair(
     ledger = RevisingLedger()
     flows: dict[Side, Dataflow] = {}
     for side, trace in zip(SIDES, (reference, candidate), strict=True):
-        _admit(trace, side, ledger)
+        admit(trace, side, ledger)
         flows[side] = Dataflow(side, trace)
     compiled = CompiledCalls(flows, ledger, tolerance)
     ledger.revise = compiled.revise
@@ -86,7 +86,7 @@ def judge_one(
 ) -> Outcome:
     """`check` replays an op, and `subject` names whose kernel it tests."""
     ledger = Ledger()
-    _admit(trace, "trace", ledger)
+    admit(trace, "trace", ledger)
     compiled = CompiledJudge(Dataflow("candidate", trace), ledger, Tolerance())
     with plain_torch():
         for op in trace:

@@ -5,7 +5,7 @@ from typing import Any
 
 from opdiff._judge.sketched import SketchedOutcome
 from opdiff._judge.wording import number
-from opdiff._report.report import Report, _plain
+from opdiff._report.report import Report, plain
 from opdiff._report.text import table
 
 
@@ -14,7 +14,7 @@ class EstimatedReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         assert isinstance(self._outcome, SketchedOutcome)
-        return super().to_dict() | {"estimates": _plain(self._outcome.estimates)}
+        return super().to_dict() | {"estimates": plain(self._outcome.estimates)}
 
 
 def estimate_table(rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -62,13 +62,13 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data: NaN and the infinities are the strings "nan", "inf" and "-inf"."""
         outcome = self._outcome
-        findings = [_plain(finding) | {"remedy": remedy(finding)} for finding in outcome.findings]
+        findings = [plain(finding) | {"remedy": remedy(finding)} for finding in outcome.findings]
         return {
             "schema": SCHEMA,
             "verdict": self.verdict,
             "culprit": findings[0] if findings else None,
             "findings": findings,
-            **_plain(
+            **plain(
                 {
                     "coverage": outcome.coverage,
                     "unpaired": outcome.unpaired,
@@ -104,15 +104,15 @@ def replace_culprit(report: Report, culprit: Finding) -> None:
     report._outcome = dataclasses.replace(report._outcome, findings=findings)
 
 
-def _plain(item: Any) -> Any:
+def plain(item: Any) -> Any:
     if isinstance(item, Frame):
         return {"file": item.file, "line": item.line, "code": item.code}
     if dataclasses.is_dataclass(item):
-        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
+        return {field.name: plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
     if isinstance(item, Mapping):
-        return {key: _plain(member) for key, member in item.items()}
+        return {key: plain(member) for key, member in item.items()}
     if isinstance(item, list | tuple):
-        return [_plain(member) for member in item]
+        return [plain(member) for member in item]
     is_json = (
         item is None
         or isinstance(item, int | str)

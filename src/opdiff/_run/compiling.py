@@ -70,7 +70,7 @@ class Compiling:
 def mistraced(finding: Finding, targets: Mapping[Side, Target | None]) -> Finding | None:
     """Where only torch.compile sets the sides apart, it is why they run other ops or arguments."""
     reference, candidate = targets.values()
-    if not (reference and candidate and finding.cause in ("argument", "structure", "input")):
+    if not (reference and candidate and finding.cause in ("argument", "structure")):
         return None
     if reference.uncompiled != candidate.uncompiled or (reference.backend and candidate.backend):
         return None

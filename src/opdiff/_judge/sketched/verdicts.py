@@ -18,7 +18,7 @@ from opdiff._judge.sketched.explicit import ExplicitJudge
 from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.sketched.results import Measured, drift_per_step, judge_results
 from opdiff._judge.sketched.ruin import judge_ruin
-from opdiff._judge.verdicts import Progress, _admit
+from opdiff._judge.verdicts import Progress, admit
 from opdiff._ops import traits
 from opdiff._trace import Frame, Op, Trace
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
@@ -50,7 +50,7 @@ class _Walk:
         self.ledger = RevisingLedger()
         self.flows: dict[Side, Dataflow] = {}
         for side, trace in zip(SIDES, (reference, candidate), strict=True):
-            _admit(trace, side, self.ledger)
+            admit(trace, side, self.ledger)
             self.flows[side] = Dataflow(side, trace)
         self.differing: list[SketchedPair] = []
         self._tolerance = tolerance
