@@ -61,14 +61,15 @@ def run_reproducer(*options):
     return Path("repro.py").read_text()
 
 
+@slow
 @pytest.mark.parametrize(
     ("stage", "spoiled", "op", "options"),
     [
         ("pass", "cos.default", "aten.cos", ()),
-        pytest.param("code generation", "cos.default", "aten.cos", (), marks=slow),
-        pytest.param("code generation", "cos.default", "aten.cos", ("--dynamic",), marks=slow),
-        pytest.param("decomposition", "silu.default", "aten.silu", (), marks=slow),
-        pytest.param("code generation", "sin.default", "aten.sin", ("--backward",), marks=slow),
+        ("code generation", "cos.default", "aten.cos", ()),
+        ("code generation", "cos.default", "aten.cos", ("--dynamic",)),
+        ("decomposition", "silu.default", "aten.silu", ()),
+        ("code generation", "sin.default", "aten.sin", ("--backward",)),
     ],
 )
 def test_a_planted_bug_is_narrowed_to_its_op_line_and_stage(stage, spoiled, op, options):

@@ -387,7 +387,7 @@ def test_a_tolerance_script_runs_both_sides(capfd, monkeypatch):
     [
         (lambda side: torch.ones(3).exp(), "the traces match"),
         (lambda side: torch.ones(3 + side).exp(), r"\(structure\).*Make both sides run the same"),
-        (lambda side: (torch.manual_seed(side), torch.rand(9).exp()), r"\(random\).*Seed both"),
+        (lambda side: (torch.manual_seed(side), torch.rand(9).exp()), r"\(random\).*--sync-rng"),
     ],
 )
 def test_what_cannot_be_reproduced_says_why_and_writes_nothing(program, message):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from opdiff._capture.compiled import inductor
 from opdiff._capture.compiled.graphs import Backend, Graph
 from opdiff._capture.compiled.pieces import Piece, choosable, cut
 from opdiff._narrow.trials import Failure, Symptom, attempt
@@ -41,7 +42,10 @@ class Search:
             raise OutOfTime
         self._on_trial(what)
         self.compiles += 1
-        return attempt(piece, backend, self.symptom)
+        before = inductor.thread.compiled
+        failure = attempt(piece, backend, self.symptom)
+        self.graph.uses_inductor |= inductor.thread.compiled > before  # under whatever name
+        return failure
 
     def find(self, suspects: Collection[str], likeliest: list[str]) -> None:
         """Raises `OutOfTime`. `best` stays None if not even the whole graph fails on its own."""
