@@ -150,6 +150,12 @@ def _script(failure: Failure, rebuilt: Rebuilt, symptom: Symptom) -> CompiledScr
     script.define(_DISTANCE)
     settings = [f"backend={quoted(rebuilt.backend_name)}", f"dynamic={piece.is_dynamic}"]
     settings += [f"options={rebuilt.options!a}"] * bool(rebuilt.options)
+    script.imports |= {"torch._functorch.config", "torch._inductor.config"}
+    script.setup += [
+        "# A cached graph would hide the bug, or keep it after it is fixed.",
+        "torch._inductor.config.fx_graph_cache = False",
+        "torch._functorch.config.enable_autograd_cache = False",
+    ]
     script.require_device()
     script.steps += [
         f"eager = results(function)[{script.wrong.place}]",
