@@ -166,6 +166,7 @@ SCRIPT = """
 """
 
 
+@slow
 def test_a_script_and_its_eager_twin():
     Path("script.py").write_text(textwrap.dedent(SCRIPT))
     for trace, options in (("eager.h5", ["--eager"]), ("compiled.h5", [])):
@@ -200,7 +201,7 @@ def test_an_unknown_backend_for_a_script_is_a_clear_error():
         (("--candidate", "cpu", "--dynamic"), "needs a compiled target"),
         (("--candidate", "cpu+inductor", "--compile-mode", "fast"), "Unknown compile mode"),
         (("--candidate", "cpu+inductor", "--narrow-seconds", "-1"), "0 or more seconds"),
-        (("--candidate", "cpu+inductr"), "Did you mean inductor?"),
+        pytest.param(("--candidate", "cpu+inductr"), "Did you mean inductor?", marks=slow),
     ],
 )
 def test_bad_options_are_clear_errors(capfd, monkeypatch, options, message):

@@ -43,6 +43,7 @@ def test_fault_in_a_foreach_op_is_found():
     assert (report.culprit.phase, report.culprit.step) == ("optimizer", 1)
 
 
+@pytest.mark.slow
 def test_long_run_drifts_apart_and_still_matches_and_a_late_fault_is_found():
     options = {"rate": 0.4}
     reference = trace_of(train, 101, **options)
