@@ -24,7 +24,12 @@ def outline(output):
     return re.sub(r"\d[\d.,e-]*", "0", output).split()
 
 
-@pytest.mark.parametrize("session", blocks("README.md", "console"), ids=["demo", "example"])
+DEMO, EXAMPLE = blocks("README.md", "console")
+
+
+@pytest.mark.parametrize(
+    "session", [DEMO, pytest.param(EXAMPLE, marks=pytest.mark.slow)], ids=["demo", "example"]
+)
 def test_readme_shows_real_output(session):
     shutil.copytree(ROOT / "examples", "examples")
     for entry in session.split("$ opdiff ")[1:]:

@@ -218,7 +218,7 @@ PROGRAMS = [
     dropout_in_a_checkpoint,
     backward_twice,
 ]
-QUICK = {("inductor", training), ("inductor", mutation), ("eager", training)}
+QUICK = {("inductor", backward_twice), ("inductor", mutation), ("eager", training)}
 
 
 @pytest.mark.parametrize(
