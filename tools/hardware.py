@@ -5,7 +5,6 @@ Usage: python tools/hardware.py DEVICE [--import MODULE] [--skip-compile]
 
 import argparse
 import contextlib
-import copy
 import importlib
 import itertools
 import sys
@@ -52,7 +51,6 @@ def train(device, *, dropout=0.0, autocast=None, compile_options=None, steps=2):
             loss = forward(images).float().square().mean()
         loss.backward()
         optimizer.step()
-    return copy.deepcopy([loss.detach(), *model.state_dict().values()])
 
 
 def trace(program, *args, recording=None, **kwargs):
