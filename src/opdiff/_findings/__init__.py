@@ -95,7 +95,12 @@ class Unpaired:
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """A pair of ops whose outputs are not identical."""
+    """A pair of ops whose outputs are not identical.
+
+    The last three are in relative L2, and None where they were not worked out. `own_error` is the
+    op's distance from float64 on its own inputs, on the worse side, and `budget` what rounding
+    allows for that. `inherited_error` is how far apart the two sides' inputs were.
+    """
 
     op: str
     reference_index: int
@@ -105,6 +110,9 @@ class Difference:
     module: str
     source: Frame | None
     metrics: Metrics
+    own_error: float | None = None
+    inherited_error: float | None = None
+    budget: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
