@@ -196,3 +196,14 @@ def test_fused_attention_backward_with_large_scores_is_only_rounding():
         F.scaled_dot_product_attention(q, k, v).backward(torch.randn(1, 4, 19, 64))
 
     assert_match(opdiff.check(trace_of(program)))
+
+
+def test_a_difference_tells_its_own_error_from_what_it_inherits():
+    report = against_float64(planted("gelu", scaled(1e-3), call=1))
+    rows = {row["candidate_index"]: row for row in report.to_dict()["differences"]}
+    culprit = rows.pop(report.culprit.index)
+    assert culprit["own_error"] == pytest.approx(1e-3, rel=0.01)
+    assert culprit["inherited_error"] < 1e-6 < culprit["budget"] < 1e-5
+    assert all(row["own_error"] <= row["budget"] < 1e-3 for row in rows.values())
+    heir = next(row for index, row in rows.items() if index > report.culprit.index)
+    assert heir["inherited_error"] == pytest.approx(1e-3, rel=0.01)

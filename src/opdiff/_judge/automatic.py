@@ -6,6 +6,7 @@ from opdiff._judge.by_sides import judge_by_sides
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.departures import Departures
 from opdiff._judge.ends import Ends
+from opdiff._judge.errors import ErrorTracker
 from opdiff._judge.garbage import UNINITIALISED, Garbage
 from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, kernel_finding
 from opdiff._judge.ledger import UNPAIRED, Ledger
@@ -25,6 +26,7 @@ class AutomaticJudge:
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
         self._garbage = Garbage()
+        self._errors = ErrorTracker(flows["candidate"].trace)
         self._environments = {side: flow.trace.environment for side, flow in flows.items()}
         self._ends = Ends(flows, self.departures)
         self._awaiting: dict[tuple[Side, int], bool] = {}  # unpaired ops, and if they were replayed
@@ -137,7 +139,8 @@ class AutomaticJudge:
             self.departures.report(finding, pair)
         elif not (is_explained or inherits):
             self.departures.note_healthy(pair)
-        self._ledger.compared_pair(pair, replayed=unknown is None or unknown.obstacle == "random")
+        replayed = unknown is None or unknown.obstacle == "random"
+        self._ledger.compared_pair(pair, replayed=replayed, errors=self._errors.of(pair, checks))
         self._ledger.inheriting += inherits
         self._ends.add_pair(pair)
 

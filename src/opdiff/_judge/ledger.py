@@ -7,7 +7,7 @@ from typing import Any
 
 from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
 from opdiff._judge.garbage import UNINITIALISED
-from opdiff._judge.pairs import Pair
+from opdiff._judge.pairs import UNKNOWN_ERRORS, Errors, Pair
 from opdiff._ops import traits
 from opdiff._trace import Frame, Op
 
@@ -67,10 +67,12 @@ class Ledger:
         if not replayed:
             self._not_replayed[op.name] += 1
 
-    def compared_pair(self, pair: Pair, *, replayed: bool = True) -> None:
+    def compared_pair(
+        self, pair: Pair, *, replayed: bool = True, errors: Errors = UNKNOWN_ERRORS
+    ) -> None:
         self.compared(pair.candidate, replayed=replayed)
         self._identical += pair.is_identical
-        if difference := pair.difference():
+        if difference := pair.difference(errors):
             self.differences.append(difference)
 
     def skipped(self, reason: str) -> None:

@@ -76,7 +76,7 @@ def gap(left: Tensor, right: Tensor) -> float:
         a, b, error = differences(*chunk)
         apart = math.hypot(apart, norm(error))
         left_size, right_size = math.hypot(left_size, norm(a)), math.hypot(right_size, norm(b))
-    return _ratio(apart, max(left_size, right_size))
+    return relative(apart, max(left_size, right_size))
 
 
 def value_gap(left: Value, right: Value) -> float:
@@ -94,7 +94,7 @@ def finite_norm(value: Value) -> float:
     return norm(as_float64(value.peek()).nan_to_num(0, 0, 0))
 
 
-def _ratio(apart: float, size: float) -> float:
+def relative(apart: float, size: float) -> float:
     return apart if apart in (0, math.inf) else apart / max(size, 1e-300)
 
 
@@ -137,14 +137,14 @@ def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metri
         start += len(left)
     index = tuple(int(i) for i in np.unravel_index(-worst.position, reference.shape))
     a_size, b_size, apart = lengths.tolist()
-    absolute, relative, ulps = largest.tolist()
+    absolute, relative_error, ulps = largest.tolist()
     off_count, *non_finite = counts.tolist()
     return Metrics(
         elements=reference.numel(),
         max_abs_error=absolute,
-        max_rel_error=relative,
+        max_rel_error=relative_error,
         max_ulps=ulps,
-        relative_l2=_ratio(apart, max(a_size, b_size)),
+        relative_l2=relative(apart, max(a_size, b_size)),
         cosine=_cosine(a_size, b_size, apart),
         share_off=off_count / reference.numel(),
         worst_index=index,
@@ -172,9 +172,9 @@ def _integer_error(left: Tensor, right: Tensor) -> Tensor:
 
 def _largest_errors(error: Tensor, size: Tensor, other: Tensor, dtype: torch.dtype) -> list[float]:
     """Absolute, relative to `size`, and in ULPs of the larger side."""
-    relative = (error / size).nan_to_num_(0, math.inf).max()
+    share = (error / size).nan_to_num_(0, math.inf).max()
     if not is_inexact(dtype):
-        return [float(error.max()), float(relative), float(error.max())]
+        return [float(error.max()), float(share), float(error.max())]
     if error.max() == math.inf:
         return [math.inf] * 3
     info = torch.finfo(dtype)
@@ -182,4 +182,4 @@ def _largest_errors(error: Tensor, size: Tensor, other: Tensor, dtype: torch.dty
     power = (size.maximum(other).clamp_min_(info.tiny).view(torch.int64) & (0x7FF << 52)).view(
         torch.float64
     )
-    return [float(error.max()), float(relative), float((error / power).max()) / info.eps]
+    return [float(error.max()), float(share), float((error / power).max()) / info.eps]

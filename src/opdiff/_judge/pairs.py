@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opdiff._align import Row
 from opdiff._findings import SIDES, Difference, Metrics, Side
@@ -12,6 +13,17 @@ from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Trace, Value
 
 ValuePair = tuple[Value, Value]
+
+
+class Errors(NamedTuple):
+    """The fields of these names in a `Difference`."""
+
+    own_error: float | None = None
+    inherited_error: float | None = None
+    budget: float | None = None
+
+
+UNKNOWN_ERRORS = Errors()
 
 
 def coarsest_unit(*ops: Op) -> float:
@@ -135,9 +147,9 @@ class Pair:
     def chose_differently(self) -> bool:
         return any(not is_inexact(a.dtype) for (a, _), _ in self.differing)
 
-    def difference(self) -> Difference | None:
+    def difference(self, errors: Errors = UNKNOWN_ERRORS) -> Difference | None:
         if self.metrics is None:
             return None
         op = self.candidate
-        indices = self.reference.index, op.index
-        return Difference(op.name, *indices, op.phase, op.step, op.module, op.source, self.metrics)
+        where = self.reference.index, op.index, op.phase, op.step, op.module, op.source
+        return Difference(op.name, *where, self.metrics, *errors)

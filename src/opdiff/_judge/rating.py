@@ -43,6 +43,7 @@ _PLAINLY_RIGHT = 0.5
 _STOCK_EXCUSES = 16
 _STOCK_EXCUSES_NARROW = 1.5
 _MISROUNDED_SHARE = 0.1
+_FLAWLESS = Judgement(0.0, error=0.0)
 
 
 def judge_op(op: Op) -> Judgement:
@@ -56,7 +57,11 @@ def judge_op(op: Op) -> Judgement:
     judged: Iterable[Judgement] = (judge_part(part) for part in parts_of(op) if part.outputs)
     if op.name in IDENTITIES and not is_formula(op):
         judged = _judge_factors(parts_of(op)[0])
-    return max(judged, key=lambda judgement: judgement.score, default=Judgement(0.0))
+    return _worst(judged)
+
+
+def _worst(judged: Iterable[Judgement]) -> Judgement:
+    return max(judged, key=lambda judgement: judgement.score, default=_FLAWLESS)
 
 
 def _judge_dropout(op: Op) -> Judgement:
@@ -115,7 +120,7 @@ def judge_part(part: Part) -> Judgement:
     tolerance = Tolerance(traits.registration(op).rtol, traits.registration(op).atol)
     if tolerance.is_given or is_exact:
         scored = (_without_budget(part, at, got[at], want[at], tolerance) for at in live)
-        return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
+        return _worst(scored)
     return _with_budget(part, {at: got[at] for at in live}, {at: _widened(want[at]) for at in live})
 
 
@@ -142,11 +147,12 @@ def _without_budget(
             rtol = 2 * unit(got.dtype) * (got.dtype != part.inputs[0].dtype)
             wrong = outside(as_float64(want), as_float64(got), rtol, atol)
     if not wrong.any():
-        return Judgement(0.0)
+        return Judgement(0.0, error=gap(want, got))
     error = (as_float64(got) - as_float64(want)).abs().nan_to_num(math.inf, math.inf)
     element = index_of_largest((error + 1e-300).masked_fill(~wrong, 0))
     allowed = atol + rtol * float(as_float64(want[element]).abs().nan_to_num(0, 0))
-    return Judgement(math.inf, part, position, want, element, allowed if rtol else 0.0)
+    allowed = allowed if rtol else 0.0
+    return Judgement(math.inf, part, position, want, element, allowed, error=gap(want, got))
 
 
 def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
@@ -154,8 +160,7 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
     spread: dict[int, Tensor | float] = {at: least_spread(part, at, want[at]) for at in want}
 
     def rate(outputs: Outputs) -> Judgement:
-        scored = (excess(part, at, outputs[at], want[at], spread[at]) for at in want)
-        return max(scored, key=lambda judgement: judgement.score, default=Judgement(0.0))
+        return _worst(excess(part, at, outputs[at], want[at], spread[at]) for at in want)
 
     if (judgement := rate(got)).score <= _PLAINLY_RIGHT:
         return judgement
@@ -177,7 +182,7 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
         if all(at in stock and stock[at].shape == want[at].shape for at in want):
             excuse = 3 * min(rate(stock).score, _STOCK_EXCUSES)
             if excuse >= judgement.score:
-                return Judgement(judgement.score / excuse)
+                return Judgement(judgement.score / excuse, error=judgement.error)
     return judgement
 
 

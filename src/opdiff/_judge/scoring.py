@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdiff._judge.budget import is_wide, output_unit, score_rounding
-from opdiff._judge.metrics import CHUNK, chunks, norm
+from opdiff._judge.metrics import CHUNK, chunks, norm, relative
 from opdiff._judge.replay import (
     Part,
 )
@@ -35,7 +35,10 @@ _CHANCE = 3  # standard errors
 
 @dataclass(frozen=True, slots=True)
 class Judgement:
-    """The worst of an op's outputs. `allowed` is the error that rounding explains at `element`."""
+    """The worst of an op's outputs. `allowed` is the error that rounding explains at `element`.
+
+    `error` is the output's distance from float64, in relative L2.
+    """
 
     score: float
     part: Part | None = None
@@ -44,10 +47,16 @@ class Judgement:
     element: tuple[int, ...] = ()
     allowed: float = 0.0
     broken_identity: str = ""  # for a factorisation, which has no one exact result
+    error: float | None = None
 
     @property
     def is_wrong(self) -> bool:
         return self.score > 1
+
+    @property
+    def budget(self) -> float | None:
+        """The `error` at which the op would be blamed, if its errors kept their pattern."""
+        return self.error / self.score if self.error and 0 < self.score < math.inf else None
 
 
 class _Sums(NamedTuple):
@@ -69,11 +78,14 @@ def excess(
         return Judgement(score, part, position, want, index_of_largest(error * wrong))
     rounding = output_unit(part, position)
     spreads = spread.reshape(-1).split(CHUNK) if isinstance(spread, Tensor) else repeat(spread)
-    sums, peak = _Sums(), 0.0
+    sums, peak, apart, length = _Sums(), 0.0, 0.0, 0.0
     for (got_chunk, want_chunk), spread_chunk in zip(chunks(got, want), spreads, strict=False):
-        ratio, own, _ = _over_budget(part.op, got_chunk, want_chunk, spread_chunk, rounding)
+        ratio, own, budget = _over_budget(part.op, got_chunk, want_chunk, spread_chunk, rounding)
         if (peak := max(peak, float(ratio.abs().max()))) == math.inf:
+            apart = math.inf
             break
+        apart = math.hypot(apart, norm(ratio * budget))
+        length = math.hypot(length, norm(own * budget) / rounding)
         found = norm(own) ** 2, min(norm(ratio), 1e100) ** 2, torch.vdot(own, ratio).item()
         sums = _Sums(*map(add, sums, (*found, int(own.logical_or(ratio).count_nonzero()))))
     limits = _WIDE_LIMITS if is_wide(part) else _NARROW_LIMITS
@@ -81,8 +93,9 @@ def excess(
     weight = max(sums.own_squares + math.sqrt(sums.own_squares), 1e-300)
     rms = math.sqrt(sums.ratio_squares) / (math.sqrt(sums.nonzero) + 2)
     unbiased = max(rms / limits.rms, peak / limits.peak)
+    distance = relative(apart, length)
     if (score := max(abs(sums.product) / weight / limits.bias, unbiased)) <= 1:
-        return Judgement(score)
+        return Judgement(score, error=distance)
     ratio, own, budget = _over_budget(part.op, got, want, spread, rounding)
     if score > unbiased and not traits.is_pointwise(part.op):
         chance = _CHANCE * _slope_scatter(ratio, own)
@@ -91,7 +104,7 @@ def excess(
     size = ratio.abs()
     by_peak = score == peak / limits.peak
     element = index_of_largest(size if by_peak else size * budget * (size > min(peak / 2, 1)))
-    return Judgement(score, part, position, want, element, float(budget[element]))
+    return Judgement(score, part, position, want, element, float(budget[element]), error=distance)
 
 
 def _slope_scatter(ratio: Tensor, own: Tensor) -> float:
