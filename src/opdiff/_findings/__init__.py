@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from opdiff._findings.alignment import Alignment
 from opdiff._trace import Frame, Op
 
 Side = Literal["reference", "candidate"]
@@ -173,6 +174,7 @@ class Outcome:
     inheriting: int = 0
     token: Token | None = None
     basis: str = ""  # what the ops were compared by, where that is less than their elements
+    alignment: Alignment = field(default_factory=Alignment, compare=False, repr=False)
 
     @property
     def verdict(self) -> Verdict:
