@@ -5,15 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
+from opdiff._printable import printable
+
 _VERDICT_STYLES = {"MATCH": "bold green", "DIVERGED": "bold red", "INCONCLUSIVE": "bold yellow"}
 
 
 def complain(error: object) -> None:
-    shown = (
-        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode()
-        for c in str(error)
-    )
-    print(f"opdiff: error: {''.join(shown)}", file=sys.stderr)
+    shown = "\n".join(map(printable, str(error).split("\n")))
+    print(f"opdiff: error: {shown}", file=sys.stderr)
 
 
 def print_lines(lines: Iterable[str]) -> None:

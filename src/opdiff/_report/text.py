@@ -2,12 +2,9 @@
 
 import textwrap
 
+from opdiff._printable import printable as printable
+
 WIDTH = 100
-
-
-def printable(text: object) -> str:
-    """A trace may come from anyone, so control characters in it are shown, not obeyed."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def paragraph(text: str, indent: str = "  ", hanging: str = "") -> list[str]:
