@@ -1,5 +1,6 @@
 """Which op was held against which, and what came of each row."""
 
+import math
 from array import array
 
 UNJUDGED, COMPARED, IDENTICAL = "", "compared", "identical"
@@ -14,6 +15,7 @@ class Alignment:
     def __init__(self) -> None:
         self.reference, self.candidate, self.state = array("i"), array("i"), array("i")
         self.states = {UNJUDGED: 0, COMPARED: 1, IDENTICAL: 2}
+        self.ratings = array("d")  # triples: row, own error, budget
 
     def __len__(self) -> int:
         return len(self.state)
@@ -32,3 +34,8 @@ class Alignment:
         """Of the last row. Skips that are counted after the walk leave a judged row as it is."""
         if self.state and not self.state[-1]:
             self.state[-1] = self.states.setdefault(reason, len(self.states))
+
+    def rated(self, error: float | None, budget: float | None) -> None:
+        """Of the last row, where its op was replayed but has no `Difference` to say so."""
+        if error is not None:
+            self.ratings.extend((len(self) - 1, error, math.nan if budget is None else budget))
