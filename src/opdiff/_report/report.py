@@ -10,8 +10,10 @@ from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Ver
 from opdiff._judge.generation import with_calls
 from opdiff._judge.metrics import Tolerance
 from opdiff._report import environments
+from opdiff._report.parts import Part
 from opdiff._report.remedies import remedy
-from opdiff._report.screen import Context, render
+from opdiff._report.screen import render
+from opdiff._report.sentences import Context
 from opdiff._trace import Frame, Trace
 
 SCHEMA = 1
@@ -40,6 +42,7 @@ class Report:
         self.confirmation: Confirmation | None = None
         self._outcome, self._tolerance, self._on = with_calls(outcome, traces), tolerance, on
         self._environments = {side: trace.environment for side, trace in traces.items()}
+        self._parts = [Part.of(self._outcome, traces)]
 
     @property
     def verdict(self) -> Verdict:
@@ -87,10 +90,13 @@ class Report:
             ),
         }
 
-    def __str__(self) -> str:
+    @property
+    def _context(self) -> Context:
         differing = environments.differences(self._environments)
-        context = Context(self.traces, self._tolerance, self._on, self.confirmation, differing)
-        return render(self._outcome, context)
+        return Context(self.traces, self._tolerance, self._on, self.confirmation, differing)
+
+    def __str__(self) -> str:
+        return render(self._outcome, self._context)
 
     __repr__ = __str__
 
