@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from opdiff._capture.excerpts import LONGEST_LINE, Excerpts
 from opdiff._devices.backend import backend_code
 from opdiff._ops.graphs import GRAPH_NODE
 from opdiff._trace import Frame
@@ -22,7 +23,6 @@ _OPDIFF = Path(__file__).resolve().parent.parent
 _TORCH = Path(torch.__file__).resolve().parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
-_LONGEST_LINE = 400
 _AROUND_THE_MODE = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # after a graph break
 _CHECKPOINT = "torch/utils/checkpoint.py", "checkpoint"
@@ -63,6 +63,7 @@ class Stack:
 class Stacks:
     def __init__(self, writer: TraceWriter) -> None:
         self._writer = writer
+        self._excerpts = Excerpts(writer)
         self._folder = Path.cwd().resolve()
         self._known: dict[tuple[int, ...], Stack] = {}
         self._frames: dict[int, list[Frame]] = {}
@@ -116,6 +117,7 @@ class Stacks:
     def _number(self, frames: list[Frame]) -> int:
         number = self._writer.stack(frames)
         self._frames[number] = frames
+        self._excerpts.store(frames)
         return number
 
     def at(self, frame: FrameType | None) -> Stack:
@@ -138,12 +140,13 @@ class Stacks:
         if (filename, backend) not in self._files:
             linecache.checkcache(filename)
             self._files[filename, backend] = self._locate(filename, backend)
+            self._excerpts.filenames[self._files[filename, backend][0]] = filename
         file, role = self._files[filename, backend]
         if role is None:
             return file, None
         function = resumed[1] if (resumed := _RESUMED.fullmatch(function)) else function
         text = linecache.getline(filename, line, names).strip()
-        found = Frame(file, line, function, text[:_LONGEST_LINE], role)
+        found = Frame(file, line, function, text[:LONGEST_LINE], role)
         return file, self._distinct.setdefault(found, found)
 
     def _locate(self, filename: str, backend: Path | None) -> tuple[str, str | None]:
