@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import xxhash
 
-from opdiff._trace.log import read_at, write_at
+from opdiff._trace.log import Log, logged_rows, read_at, write_at
 from opdiff._trace.schema import (
     FORMAT_NAME,
     FORMAT_VERSION,
@@ -74,24 +74,33 @@ class _CapturedWrites(io.RawIOBase):
         return len(target)
 
 
-def seal(file: io.FileIO, log_end: int, tables: Tables, version: int) -> None:
+def seal(log: Log) -> None:
     """Wrap HDF5 metadata around a log. Until the last write, the file is still a valid log."""
-    heap_size = max(log_end - HEAP_START, HEAP_START)
-    image = _describe(heap_size, tables, version)
+    heap_size = max(log.end - HEAP_START, HEAP_START)
+    image, positions = _describe(heap_size, log)
     head = bytearray(HEAP_START)
-    for start, data in image.writes:
+
+    def write(start: int, data: Any) -> None:
         if start + len(data) <= HEAP_START:
             head[start : start + len(data)] = data
         elif start >= HEAP_START + heap_size:
-            write_at(file, start, data)
+            write_at(log.file, start, data)
         else:
             raise OSError(f"HDF5 {h5py.version.hdf5_version} wants to write inside the heap")
-    file.truncate(image.size)
-    write_at(file, 0, head)
+
+    for start, data in image.writes:
+        write(start, data)
+    for name, rows in logged_rows(log.file, log.first_version):  # a block at a time
+        if rows:
+            write(positions[name], rows)
+            positions[name] += len(rows)
+    log.file.truncate(image.size)
+    write_at(log.file, 0, head)
 
 
-def _describe(heap_size: int, tables: Tables, version: int) -> _CapturedWrites:
-    image = _CapturedWrites()
+def _describe(heap_size: int, log: Log) -> tuple[_CapturedWrites, dict[str, int]]:
+    """The metadata, and where each table belongs."""
+    image, positions = _CapturedWrites(), {}
     # The 1.8 file format checksums its metadata. Variable-length strings would escape that.
     with h5py.File(
         image,
@@ -100,14 +109,22 @@ def _describe(heap_size: int, tables: Tables, version: int) -> _CapturedWrites:
         alignment_threshold=HEAP_START,
         alignment_interval=HEAP_START,
     ) as sealed:
-        unfilled = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        unfilled.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        unfilled.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-        heap = sealed.create_dataset("heap", (heap_size,), "u1", dcpl=unfilled)
-        if heap.id.get_offset() != HEAP_START:
+        if _reserve(sealed, "heap", heap_size, np.dtype("u1")).id.get_offset() != HEAP_START:
             raise OSError(f"HDF5 {h5py.version.hdf5_version} misplaces the heap")
-        _add_tables(sealed, tables, version, deflate=False)
-    return image
+        _add_format(sealed, log.version)
+        for name, summary in log.summaries().items():
+            dataset = _reserve(sealed, name, summary.size, tables_of(log.version)[name])
+            dataset.attrs["xxh3_64"] = np.uint64(summary.digest)
+            positions[name] = dataset.id.get_offset()
+    return image, positions
+
+
+def _reserve(sealed: Any, name: str, size: int, dtype: np.dtype[Any]) -> Any:
+    unfilled = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    unfilled.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    unfilled.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    shape = (size // dtype.itemsize,)
+    return sealed.create_dataset(name, shape, dtype, dcpl=unfilled, track_times=False)
 
 
 def packed(heap: Bytes, tables: Tables) -> bytes:
@@ -115,16 +132,20 @@ def packed(heap: Bytes, tables: Tables) -> bytes:
     image = io.BytesIO()
     with h5py.File(image, "w", libver=("v108", "v108")) as sealed:
         sealed.create_dataset("heap", data=heap, track_times=False)
-        _add_tables(sealed, tables, 2, deflate=True)
+        _add_format(sealed, 2)
+        _add_deflated(sealed, tables)
     return image.getvalue()
 
 
-def _add_tables(sealed: Any, tables: Tables, version: int, *, deflate: bool) -> None:
+def _add_format(sealed: Any, version: int) -> None:
     sealed.attrs["format"] = np.bytes_(FORMAT_NAME)
     sealed.attrs["version"] = np.uint32(version)
+
+
+def _add_deflated(sealed: Any, tables: Tables) -> None:
     for name, table in tables.items():
         data = table.view(np.uint8)
-        if deflate and (chunk := _deflated(data, table.itemsize)):
+        if chunk := _deflated(data, table.itemsize):
             filters = {"chunks": table.shape, "shuffle": True, "compression": "gzip"}
             dataset = sealed.create_dataset(
                 name, table.shape, table.dtype, track_times=False, **filters

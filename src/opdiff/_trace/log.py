@@ -9,17 +9,18 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from opdiff._trace.schema import HEAP_START, Bytes, Table, Tables, tables_of
+from opdiff._trace.schema import HEAP_START, Bytes, Tables, tables_of
 
 LOG_HEADER = struct.Struct("<16sI")
 LOG_MAGIC = b"opdiff-trace-log"
 _BLOCK_HEADER = struct.Struct("<8sQQQ32x")  # magic, tensor bytes, row bytes, hash of the rows
 _BLOCK_MAGIC = b"opdiffBK"
+_SKETCH_BLOCK_MAGIC = b"opdiffB2"  # in format 2, although its log began in format 1
 _ALIGNMENT = 64
 _BUFFER_SIZE = 1 << 20
 
@@ -51,18 +52,26 @@ def _read_into(file: io.FileIO, position: int, target: memoryview) -> int:
     return file.readinto(target)
 
 
+class Summary(NamedTuple):
+    """Of all the rows of one table."""
+
+    size: int
+    digest: int
+
+
 class Log:
-    """Writes blocks to a new file."""
+    """Writes blocks to a new file. `rows` takes each table's new rows, packed."""
 
     def __init__(self, path: Path, version: int) -> None:
         # Unbuffered, so that a forked child holds nothing that it could flush on exit.
         self.file = io.FileIO(path, "x+")
-        self.version = version
-        self._types = tables_of(version)
-        self.rows: dict[str, list[Any]] = {name: [] for name in self._types}
+        self.version = self.first_version = version
+        self.rows = {name: bytearray() for name in tables_of(2)}
         self.end = HEAP_START
+        self.payload_size = 0
         self._pending = bytearray()
-        self._payload_size = 0
+        self._sizes = dict.fromkeys(self.rows, 0)
+        self._digests = {name: xxhash.xxh3_64() for name in self.rows}
         try:
             write_at(self.file, 0, LOG_HEADER.pack(LOG_MAGIC, version))
         except OSError:
@@ -71,19 +80,27 @@ class Log:
             raise
 
     @property
-    def is_due(self) -> bool:
-        return self._payload_size >= _BUFFER_SIZE or len(self.rows["ops"]) >= 4096
+    def sealed_size(self) -> int:
+        """About what the file would take if it were sealed now, which repeats every row."""
+        open_rows = sum(map(len, self.rows.values()))
+        return self.end + self.payload_size + 2 * open_rows + sum(self._sizes.values())
 
-    def add_bytes(self, data: Bytes) -> int:
+    def summaries(self) -> dict[str, Summary]:
+        names = tables_of(self.version)
+        return {name: Summary(self._sizes[name], self._digests[name].intdigest()) for name in names}
+
+    def add_bytes(self, data: Any) -> int:
         """Append tensor bytes to the open block, and return their position in the heap."""
-        position = self.end + _BLOCK_HEADER.size + self._payload_size
-        if len(self._pending) + len(data) > _BUFFER_SIZE:
+        position, size = self.end + _BLOCK_HEADER.size + self.payload_size, len(data)
+        padding = -size % _ALIGNMENT
+        if len(self._pending) + size > _BUFFER_SIZE:
             self._write_pending()
             write_at(self.file, position, data)
         else:
-            self._pending += data.data
-            self._pending += bytes(-len(data) % _ALIGNMENT)
-        self._payload_size += _aligned(len(data))
+            self._pending += memoryview(data)
+            if padding:
+                self._pending += bytes(padding)
+        self.payload_size += size + padding
         return position - HEAP_START
 
     def flush(self) -> None:
@@ -91,59 +108,72 @@ class Log:
         if not any(self.rows.values()):
             return
         self._write_pending()
-        tables = [_table(self.rows[name], dtype) for name, dtype in self._types.items()]
-        counts = np.array([len(table) for table in tables], "<u8")
-        rows = b"".join(table.tobytes() for table in (counts, *tables))
-        rows_start = self.end + _BLOCK_HEADER.size + self._payload_size
+        types = tables_of(self.version)
+        counts = (len(self.rows[name]) // dtype.itemsize for name, dtype in types.items())
+        rows = b"".join([_counts(self.version).pack(*counts), *map(self.rows.__getitem__, types)])
+        rows_start = self.end + _BLOCK_HEADER.size + self.payload_size
         write_at(self.file, rows_start, rows)
+        magic = _BLOCK_MAGIC if self.version == self.first_version else _SKETCH_BLOCK_MAGIC
         digest = xxhash.xxh3_64_intdigest(rows)
-        header = _BLOCK_HEADER.pack(_BLOCK_MAGIC, self._payload_size, len(rows), digest)
-        write_at(self.file, self.end, header)
+        write_at(
+            self.file, self.end, _BLOCK_HEADER.pack(magic, self.payload_size, len(rows), digest)
+        )
         self.end = _aligned(rows_start + len(rows))
-        self._payload_size = 0
-        for table in self.rows.values():
+        self.payload_size = 0
+        for name, table in self.rows.items():
+            self._sizes[name] += len(table)
+            self._digests[name].update(table)
             table.clear()
 
     def _write_pending(self) -> None:
         if self._pending:
-            payload_end = self.end + _BLOCK_HEADER.size + self._payload_size
+            payload_end = self.end + _BLOCK_HEADER.size + self.payload_size
             write_at(self.file, payload_end - len(self._pending), self._pending)
             self._pending = bytearray()
 
 
-def _table(rows: list[Any], dtype: np.dtype[Any]) -> Table:
-    """Rows come one by one, or many at a time as arrays."""
-    in_bulk = rows and isinstance(rows[0], np.ndarray)
-    return np.concatenate(rows) if in_bulk else np.array(rows, dtype)
+def _counts(version: int) -> struct.Struct:
+    return struct.Struct(f"<{len(tables_of(version))}Q")
 
 
 def read_log(file: io.FileIO, version: int) -> Tables:
     """The rows of every whole block, up to the first torn one."""
-    types = tables_of(version)
-    counts = struct.Struct(f"<{len(types)}Q")
-    parts: dict[str, list[Table]] = {name: [np.empty(0, dtype)] for name, dtype in types.items()}
-    for rows in _row_sections(file, counts.size):
+    found = {name: bytearray() for name in tables_of(version)}
+    for name, rows in logged_rows(file, version):
+        found.setdefault(name, bytearray()).extend(rows)
+    return {name: np.frombuffer(rows, tables_of(2)[name]) for name, rows in found.items()}
+
+
+def logged_rows(file: io.FileIO, version: int) -> Iterator[tuple[str, memoryview]]:
+    """Block by block, each table's name and its new rows."""
+    for block_version, rows in _row_sections(file, version):
+        counts = _counts(block_version)
         position = counts.size
-        for (name, dtype), count in zip(types.items(), counts.unpack_from(rows), strict=True):
-            parts[name].append(np.frombuffer(rows, dtype, count, position))
-            position += count * dtype.itemsize
-    return {name: np.concatenate(chunks) for name, chunks in parts.items()}
+        types = tables_of(block_version).items()
+        for (name, dtype), count in zip(types, counts.unpack_from(rows), strict=True):
+            start, position = position, position + count * dtype.itemsize
+            if position > len(rows):
+                raise ValueError("a block of its log declares more rows than it holds")
+            yield name, rows[start:position]
 
 
-def _row_sections(file: io.FileIO, least: int) -> Iterator[bytes]:
+def _row_sections(file: io.FileIO, version: int) -> Iterator[tuple[int, memoryview]]:
     file_size = os.fstat(file.fileno()).st_size
+    versions = {_BLOCK_MAGIC: version, _SKETCH_BLOCK_MAGIC: 2}
     position = HEAP_START
     is_torn = False
     while position + _BLOCK_HEADER.size <= file_size:
         header = read_at(file, position, _BLOCK_HEADER.size).tobytes()
         magic, payload_size, rows_size, digest = _BLOCK_HEADER.unpack(header)
         rows_start = position + _BLOCK_HEADER.size + payload_size
-        if magic != _BLOCK_MAGIC or not least <= rows_size <= file_size - rows_start:
+        if magic not in versions:
+            return
+        if not _counts(versions[magic]).size <= rows_size <= file_size - rows_start:
             return
         if is_torn:  # only the last block can have been cut short by a crash
             raise ValueError("a block of its log fails its checksum")
-        rows = read_at(file, rows_start, rows_size).tobytes()
+        rows = read_at(file, rows_start, rows_size).data
         is_torn = xxhash.xxh3_64_intdigest(rows) != digest
         if not is_torn:
-            yield rows
+            yield versions[magic], rows
         position = _aligned(rows_start + rows_size)

@@ -1,5 +1,7 @@
 """The tables of a trace. `docs/format.md` describes every column."""
 
+import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -89,3 +91,13 @@ SKETCH_TABLES: dict[str, np.dtype[Any]] = {
 
 def tables_of(version: int) -> dict[str, np.dtype[Any]]:
     return TABLES | SKETCH_TABLES if version >= 2 else TABLES
+
+
+_STRUCT_CODES = {"u1": "B", "i4": "i", "i8": "q", "u8": "Q"}
+
+
+def packer(table: str) -> Callable[..., bytes]:
+    """Makes the bytes of one row from its columns."""
+    dtype = tables_of(FORMAT_VERSION)[table]
+    columns = [dtype[name] for name in dtype.names] if dtype.names else [dtype]
+    return struct.Struct("<" + "".join(_STRUCT_CODES[c.str[1:]] for c in columns)).pack

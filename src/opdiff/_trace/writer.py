@@ -2,19 +2,28 @@
 
 import json
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from opdiff._errors import OpdiffError
 from opdiff._trace.hdf5 import seal
-from opdiff._trace.log import Log, read_log
+from opdiff._trace.log import Log
 from opdiff._trace.model import Frame, Layout
-from opdiff._trace.schema import NONE, ROLES, VERSION_OF_LEVEL, Bytes
+from opdiff._trace.schema import NONE, ROLES, VERSION_OF_LEVEL, Bytes, packer
 from opdiff._trace.sketches import Sketch
+
+_STRING, _FRAME, _STACK, _BUFFER, _VALUE = map(
+    packer, ("strings", "frames", "stacks", "buffers", "values")
+)
+_OP, _RESULT, _NOTE, _SKETCH = map(packer, ("ops", "results", "notes", "sketches"))
+_BLOCK_BYTES, _BLOCK_OPS = 1 << 20, 4096
+# Beyond this many, what was stored is forgotten and may be stored again, which bounds the memory.
+_MOST_REMEMBERED = 1 << 18
+_LOW_HALF = (1 << 64) - 1
 
 
 class Place(NamedTuple):
@@ -61,8 +70,12 @@ class TraceWriter:
             raise OpdiffError(f"{path} cannot be written: {error.strerror}.") from None
         self._rows = self._log.rows
         self.op_count = 0
+        self.block_ops = _BLOCK_OPS
+        self._block_start = 0
         self._value_count = self._operand_count = self._text_size = 0
+        self._string_count = self._buffer_count = 0
         self._strings: dict[str, int] = {}
+        self._json: dict[str, int] = {}
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[tuple[int, int], int] = {}
         self._buffers: dict[int, int] = {}
@@ -70,17 +83,33 @@ class TraceWriter:
         self._projection_words = 0
         self.string("")
 
+    @property
+    def size(self) -> int:
+        """About what the finished file would take."""
+        return self._log.sealed_size
+
+    def allow_sketches(self) -> None:
+        """A full trace is in format 2 from here on."""
+        self._log.version = VERSION_OF_LEVEL["sketch"]
+
     def string(self, text: str) -> int:
         if (number := self._strings.get(text)) is None:
-            encoded = text.encode(errors="backslashreplace")
-            self._text_size += len(encoded)
-            self._rows["text"] += encoded
-            self._rows["strings"].append(self._text_size)
-            number = self._strings[text] = len(self._strings)
+            number = self._strings[text] = self._add_string(text)
         return number
 
     def json(self, data: Any) -> int:
-        return self.string(json.dumps(data, separators=(",", ":"), allow_nan=False))
+        text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+        if (number := self._json.get(text)) is None:
+            number = self._json[text] = self._add_string(text)
+        return number
+
+    def _add_string(self, text: str) -> int:
+        encoded = text.encode(errors="backslashreplace")
+        self._text_size += len(encoded)
+        self._rows["text"] += encoded
+        self._rows["strings"] += _STRING(self._text_size)
+        self._string_count += 1
+        return self._string_count - 1
 
     def layout(self, layout: Layout) -> int:
         optional = {"conj": layout.conj, "neg": layout.neg, "skipped": layout.skipped}
@@ -101,46 +130,51 @@ class TraceWriter:
             if frame not in self._frames:
                 self._frames[frame] = len(self._frames)
                 texts = map(self.string, (frame.file, frame.function, frame.code))
-                self._rows["frames"].append((*texts, frame.line, ROLES.index(frame.role)))
+                self._rows["frames"] += _FRAME(*texts, frame.line, ROLES.index(frame.role))
             row = node, self._frames[frame]
             if row not in self._stacks:
                 self._stacks[row] = len(self._stacks)
-                self._rows["stacks"].append(row)
+                self._rows["stacks"] += _STACK(*row)
             node = self._stacks[row]
         return node
 
-    def buffer(self, data: Bytes, digest: int) -> int:
-        """The buffer holding `data`, whose XXH3-128 hash is `digest`."""
-        return self._store(data, digest, len(data), NONE)
+    def buffer(self, data: Any, digest: int) -> int:
+        """The buffer holding the bytes `data`, whose XXH3-128 hash is `digest`."""
+        if (number := self._buffers.get(digest)) is None:
+            number = self._buffers[digest] = self._store(data, digest, len(data), NONE)
+        return number
 
     def patched_buffer(self, base: int, size: int, patch: Bytes) -> int:
-        return self._store(patch, xxhash.xxh3_128_intdigest(patch.data), size, base)
+        digest = xxhash.xxh3_128_intdigest(patch.data)
+        if (number := self._buffers.get(key := (base + 1) << 128 | digest)) is None:
+            number = self._buffers[key] = self._store(patch, digest, size, base)
+        return number
 
-    def _store(self, data: Bytes, digest: int, size: int, base: int) -> int:
-        key = (base + 1) << 128 | digest
-        if (number := self._buffers.get(key)) is None:
-            start = self._log.add_bytes(data)
-            number = self._buffers[key] = len(self._buffers)
-            row = number, size, base, start, len(data), *divmod(digest, 1 << 64)
-            self._rows["buffers"].append(row)
+    def _store(self, data: Any, digest: int, size: int, base: int) -> int:
+        number, start = self._buffer_count, self._log.add_bytes(data)
+        self._buffer_count += 1
+        self._rows["buffers"] += _BUFFER(
+            number, size, base, start, len(data), digest >> 64, digest & _LOW_HALF
+        )
         return number
 
     def value(self, *columns: int) -> int:
         """Append a row of the values table."""
-        self._rows["values"].append(columns)
+        self._rows["values"] += _VALUE(*columns)
         self._value_count += 1
         return self._value_count - 1
 
     def sketch(self, value: int, sketch: Sketch) -> None:
         """It may come any time after its value."""
-        words = sketch.projection.view("<u4")
-        key = xxhash.xxh3_128_intdigest(words.data)
+        data = sketch.projection.tobytes()
+        key, words = xxhash.xxh3_128_intdigest(data), len(data) // 4
         if (start := self._projections.get(key)) is None:
             start = self._projections[key] = self._projection_words
-            self._projection_words += len(words)
-            self._rows["projections"].append(words)
-        row = value, start, len(words), sketch.hashed_by, sketch.digest, *sketch.specials
-        self._rows["sketches"].append(row)
+            self._projection_words += words
+            self._rows["projections"] += data
+        self._rows["sketches"] += _SKETCH(
+            value, start, words, sketch.hashed_by, sketch.digest, *sketch.specials
+        )
 
     def op(
         self,
@@ -152,34 +186,43 @@ class TraceWriter:
         outputs: list[int],
         flags: int = 0,
         rng: int = 0,
-    ) -> None:
-        """Append an op. `identity` is its name, overload and kind."""
-        operands = self._operand_count, len(inputs), len(outputs)
-        self._rows["ops"].append((*identity, flags, *place, arguments, outcome, *operands, rng))
-        self._rows["operands"] += inputs + outputs
-        self._operand_count += len(inputs) + len(outputs)
+    ) -> bool:
+        """Append an op. `identity` is its name, overload and kind. Returns if it ended a block."""
+        rows, first, count = self._rows, self._operand_count, len(inputs) + len(outputs)
+        rows["ops"] += _OP(
+            *identity, flags, *place, arguments, outcome, first, len(inputs), len(outputs), rng
+        )
+        rows["operands"] += struct.pack(f"<{count}q", *inputs, *outputs)
+        self._operand_count += count
         self.op_count += 1
-        if self._log.is_due:
-            self._log.flush()
+        is_due = (
+            self._log.payload_size >= _BLOCK_BYTES
+            or self.op_count - self._block_start >= self.block_ops
+        )
+        if is_due:
+            self.flush()
+        return is_due
 
     def result(self, name: str, root: int, value: int, thread: int) -> None:
-        self._rows["results"].append((self.string(name), root, value, self.op_count, thread))
+        self._rows["results"] += _RESULT(self.string(name), root, value, self.op_count, thread)
 
     def note(self, topic: str, content: dict[str, Any]) -> None:
-        self._rows["notes"].append((self.string(topic), self.json(content)))
+        self._rows["notes"] += _NOTE(self.string(topic), self.json(content))
 
     def flush(self) -> None:
         """Make everything so far survive the death of this process. Call it between ops."""
         self._log.flush()
+        self._block_start = self.op_count
+        for known in (self._buffers, self._projections, self._json):
+            if len(known) > _MOST_REMEMBERED:
+                known.clear()
 
     def finish(self, error: str | None) -> None:
         """Seal the trace. `error` says why the run ended early, if it did."""
-        with self._log.file as file:
+        with self._log.file:
             self.note("end", {"error": error})
-            self._log.flush()
-            tables = read_log(file, self._log.version)
-            tables["buffers"] = tables["buffers"][np.argsort(tables["buffers"]["id"])]
-            seal(file, self._log.end, tables, self._log.version)
+            self.flush()
+            seal(self._log)
 
     def abandon(self) -> None:
         """Leave the file as a log of the blocks written so far."""
