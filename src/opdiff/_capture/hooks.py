@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 from opdiff._capture import autograd
 from opdiff._capture.compiled import dynamo
 from opdiff._capture.compiled.calls import CallRecorder
+from opdiff._capture.distributed.dispatch import Distributed
 from opdiff._capture.mode import RecordingMode, active_mode, is_tracing, pushed
 from opdiff._capture.patching import replace
 from opdiff._capture.recorder import Recorder
@@ -33,6 +34,7 @@ _HOOK_KEY = -1
 @contextlib.contextmanager
 def attached(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        recorder.distributed = Distributed(recorder, stack)
         _follow_modules(stack)
         # A compiled `step` must run these hooks, not trace them.
         before, after = map(torch.compiler.disable, (mark_closure, lambda *_: recorder.end_step()))
@@ -59,10 +61,11 @@ def _enter_module(module: nn.Module, _args: object) -> None:
 def _leave_module(module: nn.Module, _args: object, output: object) -> None:
     if torch.compiler.is_dynamo_compiling() or is_tracing() or not (mode := active_mode()):
         return
+    mode.recorder.distributed.label_again(module)
     left = mode.recorder.modules.leave(module)
     if left and autograd.running_node() is None and not _sees_stand_ins():
         name = f"{left.path} output".lstrip()
-        mode.recorder.add_results(name, left.root, output, mode.thread)
+        mode.recorder.distributed.add_results(name, left.root, output, mode.thread)
 
 
 def _follow_modules(stack: contextlib.ExitStack) -> None:

@@ -16,6 +16,8 @@ from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import signature_of
 
+ORDINARY = object()
+
 
 class QuietMode(TorchDispatchMode):
     """A mode that leaves the compiler and higher-order ops working."""
@@ -49,6 +51,11 @@ class RecordingMode(QuietMode):
             return func(*args, **kwargs)
         if not self.recorder.is_open:
             return run_kernel(func, args, kwargs)
+        distributed = self.recorder.distributed
+        if types or distributed.is_in_use or signature.kind == "collective":
+            result = distributed.dispatch(self, func, signature, types, args, kwargs)
+            if result is not ORDINARY:
+                return result
         arguments = signature.bind(args, kwargs)
         if correction := self.recorder.correction:
             corrected = correction.before(self.recorder.next_index, signature.name, arguments)

@@ -71,7 +71,7 @@ class Places:
             site.op,
             scope.parent if scope else NONE,
         )
-        leaf = autograd.accumulated_leaf(node) if phase == "backward" else None
+        leaf = autograd.accumulated_leaf(node) if phase == "backward" and not position else None
         # GradScaler ends the step even when it skips the optimizer.
         return Whereabouts(place, site.checkpoint, leaf, stack.activity == "scaler step")
 

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import xxhash
 
+from opdiff._capture.distributed.dtensors import local_of
 from opdiff._capture.following import FOLLOWED, Follower
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.places import Places, Scope, Whereabouts
@@ -26,6 +27,9 @@ from opdiff._trace import schema
 from opdiff._trace.arguments import encode
 from opdiff._trace.model import GRADIENT_OF, GRAPH_CALL, UNNAMED_LEAF
 from opdiff._trace.writer import Place, TraceWriter
+
+if TYPE_CHECKING:
+    from opdiff._capture.distributed.dispatch import Distributed
 
 
 @dataclass(slots=True)
@@ -55,6 +59,8 @@ class Correction(Protocol):
 
 class Recorder:
     """Shared by all recorded threads. Once `is_open` is false, it does nothing."""
+
+    distributed: "Distributed"  # set with the hooks
 
     def __init__(self, writer: TraceWriter, correction: Correction | None, level: str) -> None:
         self.is_open = True
@@ -139,7 +145,7 @@ class Recorder:
     def label(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
         with self._bookkeeping():
             for name, tensor in tensors:
-                self._values.label(tensor, name)
+                self._values.label(local_of(tensor), name)
 
     def add_results(self, name: str, root: str, outputs: Any, thread: int) -> None:
         # No op is being dispatched now, so the copy from a device must be hidden from the mode.
@@ -188,7 +194,7 @@ class Recorder:
             return self._places.stacks.at(frame)
 
     def stack_under(
-        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str]
+        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str] | None
     ) -> Stack:
         with self._bookkeeping():
             return self._places.stacks.under(caller, lines, node)
@@ -285,7 +291,8 @@ class Recorder:
 
     def _write(self, call: Call, outcome: dict[str, Any], outputs: list[int], raised: bool) -> None:
         signature, place, writer = call.signature, call.where.place, self._writer
-        self._places.claim_nodes(call.where, signature.name, call.tensors, call.written)
+        if signature.kind != "collective":  # recorded later, perhaps inside another op
+            self._places.claim_nodes(call.where, signature.name, call.tensors, call.written)
         identity = writer.string(signature.name), writer.string(signature.overload)
         writer.op(
             (*identity, schema.KINDS.index(signature.kind)),
@@ -298,7 +305,7 @@ class Recorder:
             call.rng or 0,
         )
         if call.where.leaf is not None and outputs:
-            name = GRADIENT_OF + (self._values.label_of(call.where.leaf) or UNNAMED_LEAF)
+            name = GRADIENT_OF + (self._values.label_of(local_of(call.where.leaf)) or UNNAMED_LEAF)
             writer.result(name, place.root, outputs[0], place.thread)
         if call.where.ends_step:
             self.end_step()

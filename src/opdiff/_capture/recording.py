@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from opdiff._capture.distributed.launch import own_file, own_trace, rank_note
 from opdiff._capture.following import Follower
 from opdiff._capture.hooks import attached
 from opdiff._capture.recorder import Correction, Recorder
@@ -48,6 +49,8 @@ class Recording:
             writer = TraceWriter(self.path, self._overwrite, self._level)
             recorder = self._recorder = Recorder(writer, self._correction, self._level)
             recorder.follower = follower
+            if rank := rank_note():
+                recorder.note("rank", rank)
             if self._sync_rng:
                 recorder.note("environment", {"sync_rng": True})
                 recorder.synced = SyncedRandomness(lambda t: recorder.note("remark", {"text": t}))
@@ -121,7 +124,8 @@ def record(
     """Record every op that runs inside the `with` block, and its tensors, into one HDF5 file.
 
     Args:
-        path: the trace to write.
+        path: the trace to write. Under torchrun, a name with no suffix is a folder, in which each
+            rank gets its own file.
         level: "full" stores every tensor. "sketch" stores a few hundred bytes for each, from which
             the distance between two tensors can be estimated.
         sync_rng: seed torch with 0, and draw the same random numbers on any device and dtype.
@@ -133,5 +137,6 @@ def record(
             model(x).sum().backward()
     """
     check_level(level)
-    followed = None if follow is None else Path(follow)
-    return Recording(Path(path), overwrite, None, level, sync_rng, followed)
+    followed = None if follow is None else own_trace(Path(follow))
+    own = own_file(Path(path), overwrite, may_be_own=True)
+    return Recording(own, overwrite, None, level, sync_rng, followed)

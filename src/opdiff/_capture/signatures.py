@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opdiff._ops import tables
+from opdiff._ops import collectives, tables
 from opdiff._ops.traits import functional_name
 
 _ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
@@ -65,7 +65,7 @@ def signature_of(func: Any) -> Signature | None:
     return Signature(
         name=name,
         overload=schema.overload_name or "default",
-        kind="collective" if func.namespace in tables.COLLECTIVE_NAMESPACES else "op",
+        kind="collective" if func.namespace in collectives.NAMESPACES else "op",
         parameters=tuple(a.name for a in schema.arguments),
         defaults=tuple(
             (a.name, a.default_value)

@@ -97,14 +97,14 @@ class Stacks:
         )
 
     def under(
-        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str]
+        self, caller: Stack, lines: Sequence[tuple[str, int, str]], node: tuple[str, str] | None
     ) -> Stack:
         """The stack of a graph's node: the lines that were traced, then its name and target."""
         described = (self._frame(*line, backend_code(), None) for line in lines)
         traced = [frame for _, frame in described if frame is not None]
         activity = next(filter(None, map(_activity, reversed(traced))), caller.activity)
-        last = Frame(GRAPH_NODE, 0, *node, "library")
-        return self._stack([*self._frames[caller.number], *traced, last], activity)
+        last = [Frame(GRAPH_NODE, 0, *node, "library")] if node else []
+        return self._stack([*self._frames[caller.number], *traced, *last], activity)
 
     def _stack(self, frames: list[Frame], activity: str) -> Stack:
         calls = [(frame.file, frame.function) for frame in frames]
@@ -162,7 +162,11 @@ class Stacks:
         in_backend = backend is not None and path.is_relative_to(backend.resolve())
         for depth, part in reversed(list(enumerate(path.parts, 1))):
             if part in _PACKAGE_FOLDERS:
-                return "/".join(path.parts[depth:]), "library" if in_backend else "package"
+                file = "/".join(path.parts[depth:])  # typing_extensions wraps deprecated functions
+                return (
+                    file,
+                    "library" if in_backend or file == "typing_extensions.py" else "package",
+                )
         if path.is_relative_to(_STANDARD_LIBRARY):
             return path.relative_to(_STANDARD_LIBRARY).as_posix(), "library"
         if path.parent == Path(sysconfig.get_path("scripts")).resolve() and not path.suffix:

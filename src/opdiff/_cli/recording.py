@@ -58,8 +58,10 @@ def record(
       opdiff record -o run.h5 train.py --steps 3
       opdiff record -o eager.h5 --eager train.py --steps 3
       opdiff record -o run.h5 -m package.train
+      torchrun --nproc-per-node 2 -m opdiff record -o folder train.py
       opdiff record -o cuda.h5 --target cuda --backward model.py:build
     """
+    from opdiff._capture.distributed.launch import own_file, own_trace
     from opdiff._capture.recording import check_level
     from opdiff._devices.targets import parse_target
     from opdiff._run.compiling import Compiling
@@ -69,8 +71,6 @@ def record(
     from opdiff._trace.writer import check_destination
 
     check_level(level)
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise OpdiffError("Under torchrun, call opdiff.record with one path per rank.")
     given = tuple(arguments or ())
     found = Script(program, given, is_module=True) if module else find_program(program, given)
     where = None if target is None and isinstance(found, Script) else parse_target(target or "cpu")
@@ -83,6 +83,7 @@ def record(
         )
     if follow and follow.resolve() == output.resolve():
         raise OpdiffError(f"{output} is the trace to follow. Give -o another name.")
+    output, follow = own_file(output, overwrite, may_be_own=False), follow and own_trace(follow)
     check_destination(output, overwrite)
     settings = overwrite, backward, cotangent, tuple(imports or ())
     job = Job(
