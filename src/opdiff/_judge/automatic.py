@@ -79,6 +79,8 @@ class AutomaticJudge:
             self._ledger.skipped(UNINITIALISED)
             return
         check = self._check(side, op)
+        if check.judgement:
+            self._ledger.alignment.rated(check.judgement.error, check.judgement.budget)
         if is_guilty := self._is_guilty(check):
             closing = f"The {other(side)} does not run this op."
             self.departures.report(kernel_finding(check, f"The {side}'s kernel", closing))

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
+from opdiff._findings.alignment import IDENTICAL, Alignment
 from opdiff._judge.garbage import UNINITIALISED
 from opdiff._judge.pairs import UNKNOWN_ERRORS, Errors, Pair
 from opdiff._ops import traits
@@ -37,6 +38,7 @@ class Ledger:
         self.doubts: list[str] = []
         self.notes: list[str] = []
         self.differences: list[Difference] = []
+        self.alignment = Alignment()
         self.inheriting = 0
         self.computing_compared = 0
         self._position = 0
@@ -51,6 +53,7 @@ class Ledger:
     def advance(self, reference: int | None, candidate: int | None) -> None:
         """Move on to the next row of the alignment."""
         self._position += 1
+        self.alignment.add(reference, candidate)
         if reference is not None:
             self._positions["reference", reference] = self._position
         if candidate is not None:
@@ -63,6 +66,7 @@ class Ledger:
 
     def compared(self, op: Op, *, replayed: bool = True, side: Side = "candidate") -> None:
         self._compared.append(self.position(side, op.index))
+        self.alignment.compared(self._compared[-1])
         self.computing_compared += traits.role(op) == "compute"
         if not replayed:
             self._not_replayed[op.name] += 1
@@ -71,12 +75,15 @@ class Ledger:
         self, pair: Pair, *, replayed: bool = True, errors: Errors = UNKNOWN_ERRORS
     ) -> None:
         self.compared(pair.candidate, replayed=replayed)
-        self._identical += pair.is_identical
+        if pair.is_identical:
+            self._identical += 1
+            self.alignment.compared(self._compared[-1], IDENTICAL)
         if difference := pair.difference(errors):
             self.differences.append(difference)
 
     def skipped(self, reason: str) -> None:
         self._skipped[reason] += 1
+        self.alignment.skipped(reason)
 
     def allocation(self, op: Op) -> None:
         """Batch norm allocates a workspace of no elements, which is not worth a mention."""
@@ -137,4 +144,5 @@ class Ledger:
             "differences": tuple(self.differences),
             "agreeing_before": sum(position < first for position in self._compared),
             "inheriting": self.inheriting,
+            "alignment": self.alignment,
         }

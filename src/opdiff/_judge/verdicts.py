@@ -105,6 +105,7 @@ def judge_one(
                 ledger.skipped(f"{reason} in {op.name}" if has_raised else reason)
             else:
                 ledger.compared(op)
+                ledger.alignment.rated(checked.judgement.error, checked.judgement.budget)
                 ledger.notes += checked.notes
                 if checked.is_wrong:
                     ledger.add(kernel_finding(checked, subject))
