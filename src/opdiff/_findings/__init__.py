@@ -1,6 +1,6 @@
 """The frozen results of a comparison. Every kind of report renders these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -167,7 +167,7 @@ class Outcome:
     doubts: tuple[str, ...] = ()  # each is a reason why no finding does not mean a match
     notes: tuple[str, ...] = ()
     unpaired: tuple[Unpaired, ...] = ()
-    differences: tuple[Difference, ...] = ()
+    differences: Sequence[Difference] = ()
     drift: tuple[Drift, ...] = ()
     contributions: tuple[Contribution, ...] = ()
     agreeing_before: int = 0

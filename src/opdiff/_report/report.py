@@ -85,7 +85,7 @@ class Report:
                     "traces": self.traces,
                     "environments": self._environments,
                     "environment_differences": environments.differences(self._environments),
-                    "differences": outcome.differences,
+                    "differences": list(outcome.differences),
                 }
             ),
         }
