@@ -125,7 +125,7 @@ def _check_references(tables: Tables) -> None:
     within("ops", "phase", 0, len(PHASES))
     within("ops", "site stack", NONE, count["stacks"])
     within("ops", "forward parent", NONE, np.arange(count["ops"]))
-    within("ops", "step", 0, count["ops"] + 1)
+    within("ops", "step", 0, 1 << 31)
     within("ops", "inputs outputs", 0, count["operands"] + 1)
     within(
         "ops", "operands", 0, count["operands"] + 1 - ops["inputs"].astype("i8") - ops["outputs"]
