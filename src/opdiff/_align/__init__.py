@@ -1,5 +1,6 @@
 """Pairs the ops of two traces."""
 
-from opdiff._align.pairing import Row, align
+from opdiff._align.pairing import align
+from opdiff._align.rows import Row, Rows
 
-__all__ = ["Row", "align"]
+__all__ = ["Row", "Rows", "align"]

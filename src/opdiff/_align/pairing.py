@@ -1,26 +1,20 @@
 """Pairs ops by call site and order, falling back on values and on the bare op sequence."""
 
-import bisect
-from collections import Counter, defaultdict
+import functools
+from array import array
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from opdiff._align.likeness import are_alike, match_by_value
-from opdiff._align.sequences import Match, common_subsequence, gaps, longest_ordered
+from opdiff._align.rows import Rows
+from opdiff._align.sequences import common_subsequence, gaps, longest_ordered
 from opdiff._align.subjects import subjects
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
-
-
-class Row(NamedTuple):
-    """A pair of op indices, or one op without a partner.
-
-    `same_code` is false where only values suggest the pair, which may then be a coincidence.
-    """
-
-    reference: int | None
-    candidate: int | None
-    same_code: bool = False
+from opdiff._trace.schema import NONE, Table
 
 
 class _Key(NamedTuple):
@@ -38,12 +32,21 @@ class _Key(NamedTuple):
 class _Lane(NamedTuple):
     """One thread's ops, without the views."""
 
-    indices: list[int]
-    keys: list[_Key]
-    computing: list[int]  # positions in the two lists above
+    trace: Trace
+    indices: Table
+    keys: Table  # numbers for keys whose step is left at zero, the same on both sides
+    computes: Table
 
 
-def align(reference: Trace, candidate: Trace) -> list[Row]:
+class _Matches(NamedTuple):
+    """Positions in two lanes, in order."""
+
+    rows: Table
+    columns: Table
+    same_code: Table
+
+
+def align(reference: Trace, candidate: Trace) -> Rows:
     """Every op but the views, exactly once, in an order that keeps each thread's own."""
     traces = reference, candidate
     threads = [_threads(trace) for trace in traces]
@@ -52,43 +55,50 @@ def align(reference: Trace, candidate: Trace) -> list[Row]:
     named = [subjects(trace) for trace in traces]
     if set(named[0].values()) != set(named[1].values()):  # the parameters were renamed
         named = [{}, {}]
-    placed: list[tuple[int, Row]] = []
+    pieces, moments = [], [np.empty(0, np.int32)]
     for left, right in zip(*threads, strict=True):
-        position = right[0] if right else len(candidate)
-        lanes = _lane(reference, left, named[0]), _lane(candidate, right, named[1])
-        for row in _align_lanes(traces, *lanes):
-            position = max(position, row.candidate or 0)
-            placed.append((position, row))
-    return [row for _, row in sorted(placed, key=lambda entry: entry[0])]
+        numbers: dict[_Key, int] = {}
+        lanes = (
+            _lane(reference, left, named[0], numbers),
+            _lane(candidate, right, named[1], numbers),
+        )
+        matches = _with_moves(*lanes, _match_computing(*lanes, list(numbers)))
+        pieces.append(rows := _interleaved(left, right, matches))
+        start = right[0] if len(right) else len(candidate)
+        moments.append(np.maximum.accumulate(np.maximum(rows.candidate, start)))
+    return Rows.joined(pieces)[np.concatenate(moments).argsort(kind="stable")]
 
 
-def _threads(trace: Trace) -> list[list[int]]:
-    threads = defaultdict(list)
-    for op in trace:
-        if traits.role(op) != "view":
-            threads[op.thread].append(op.index)
-    return [threads[number] for number in sorted(threads)]
+def _threads(trace: Trace) -> list[Table]:
+    is_kept = trace.columns.by_form(lambda index: traits.role(trace[index]) != "view", bool)
+    indices = np.flatnonzero(is_kept).astype(np.int32)
+    threads = trace.columns.ops["thread"][indices]
+    starts = np.unique(threads, return_counts=True)[1].cumsum()
+    return np.split(indices[threads.argsort(kind="stable")], starts)[:-1]
 
 
-def _serialised(threads: list[list[int]]) -> list[int]:
+def _serialised(threads: list[Table]) -> Table:
     """The other threads as if each had run, whole, at the moment of its first op."""
-    moments = {
-        index: thread[0] if number else index
-        for number, thread in enumerate(threads)
-        for index in thread
-    }
-    return sorted(moments, key=lambda index: (moments[index], index))
+    if not threads:
+        return np.empty(0, np.int32)
+    indices = np.concatenate(threads)
+    moments = [threads[0], *(np.full_like(thread, thread[0]) for thread in threads[1:])]
+    return indices[np.lexsort((indices, np.concatenate(moments)))]
 
 
-def _lane(trace: Trace, indices: list[int], subject_of: dict[int, str]) -> _Lane:
-    lane = _Lane(indices, [], [])
-    shared: dict[_Key, _Key] = {}
-    for position, index in enumerate(indices):
-        op = trace[index]
-        lane.keys.append(shared.setdefault(key := _key(op, subject_of.get(index, "")), key))
-        if traits.role(op) == "compute":
-            lane.computing.append(position)
-    return lane
+def _lane(
+    trace: Trace, indices: Table, subject_of: dict[int, str], numbers: dict[_Key, int]
+) -> _Lane:
+    @functools.cache
+    def number(form: int, subject: str = "") -> int:
+        return numbers.setdefault(_key(trace[form], subject), len(numbers))
+
+    columns = trace.columns
+    keys = columns.by_form(number, np.int32, indices)
+    for at in np.flatnonzero(np.isin(indices, list(subject_of))).tolist():
+        keys[at] = number(int(columns.forms[indices[at]]), subject_of[int(indices[at])])
+    computes = columns.by_form(lambda form: traits.role(trace[form]) == "compute", bool, indices)
+    return _Lane(trace, indices, keys, computes)
 
 
 def _key(op: Op, subject: str) -> _Key:
@@ -97,52 +107,72 @@ def _key(op: Op, subject: str) -> _Key:
     name = traits.canonical_name(op)
     if op.phase == "optimizer":  # one line runs them all, so every clue counts
         name = f"{op.name} {subject} {shape}"
-    return _Key(name, op.phase, shape, op.module, function, code, op.step)
+    return _Key(name, op.phase, shape, op.module, function, code, 0)
 
 
-def _align_lanes(traces: tuple[Trace, Trace], left: _Lane, right: _Lane) -> list[Row]:
-    same_code = _match_computing(traces, left, right)
-    matches = sorted(same_code)
-    # Casts, copies and `item()` never anchor an alignment, but pair where they fit into one.
-    for rows, columns in list(gaps(matches, len(left.keys), len(right.keys))):
-        computing = (_positions_in(left, rows), _positions_in(right, columns))
-        a = [object() if r in computing[0] else left.keys[r][:-1] for r in rows]
-        b = [object() if c in computing[1] else right.keys[c][:-1] for c in columns]
-        same_code |= {(rows[r], columns[c]): True for r, c in common_subsequence(a, b)}
-    aligned: list[Row] = []
-    row = column = 0
-    for next_row, next_column in (*sorted(same_code), (len(left.keys), len(right.keys))):
-        aligned += (Row(index, None) for index in left.indices[row:next_row])
-        aligned += (Row(None, index) for index in right.indices[column:next_column])
-        if (certain := same_code.get((next_row, next_column))) is not None:
-            aligned.append(Row(left.indices[next_row], right.indices[next_column], certain))
-        row, column = next_row + 1, next_column + 1
-    return aligned
+def _with_moves(left: _Lane, right: _Lane, matches: _Matches) -> _Matches:
+    """Casts, copies and `item()` never anchor an alignment, but pair where they fit into one."""
+    if np.array_equal(left.keys, right.keys) and np.array_equal(left.computes, right.computes):
+        return _one_to_one(len(left.keys))
+    rows = np.concatenate([[-1], matches.rows, [len(left.keys)]])
+    columns = np.concatenate([[-1], matches.columns, [len(right.keys)]])
+    a, b = np.where(left.computes, -1, left.keys), np.where(right.computes, -2, right.keys)
+    more_rows, more_columns = array("i"), array("i")
+    for at in np.flatnonzero((np.diff(rows) > 1) & (np.diff(columns) > 1)):
+        top, side = int(rows[at]) + 1, int(columns[at]) + 1
+        between = a[top : rows[at + 1]].tolist(), b[side : columns[at + 1]].tolist()
+        for r, c in common_subsequence(*between):
+            more_rows.append(top + r)
+            more_columns.append(side + c)
+    more = more_rows, more_columns, np.ones(len(more_rows), bool)
+    joined = [np.concatenate(both) for both in zip(matches, more, strict=True)]
+    order = joined[0].argsort()
+    return _Matches(*(column[order] for column in joined))
 
 
-def _positions_in(lane: _Lane, stretch: range) -> set[int]:
-    start, stop = (bisect.bisect_left(lane.computing, end) for end in (stretch.start, stretch.stop))
-    return set(lane.computing[start:stop])
+def _one_to_one(count: int) -> _Matches:
+    positions = np.arange(count, dtype=np.int32)
+    return _Matches(positions, positions, np.ones(count, bool))
 
 
-def _match_computing(traces: tuple[Trace, Trace], left: _Lane, right: _Lane) -> dict[Match, bool]:
-    """Matches between the lanes' computing ops, and whether each is the same code."""
-    a, b = ([lane.keys[position] for position in lane.computing] for lane in (left, right))
+def _interleaved(left: Table, right: Table, matches: _Matches) -> Rows:
+    """Before each pair come the reference's unpaired ops, and then the candidate's."""
+    rows = np.delete(np.arange(len(left)), matches.rows)
+    columns = np.delete(np.arange(len(right)), matches.columns)
+    pieces = [
+        Rows(left[rows], np.full(len(rows), NONE, np.int32), np.zeros(len(rows), bool)),
+        Rows(np.full(len(columns), NONE, np.int32), right[columns], np.zeros(len(columns), bool)),
+        Rows(left[matches.rows], right[matches.columns], matches.same_code),
+    ]
+    next_pairs = matches.rows.searchsorted(rows), matches.columns.searchsorted(columns)
+    order = np.concatenate([*next_pairs, np.arange(len(matches.rows))]).argsort(kind="stable")
+    return Rows.joined(pieces)[order]
+
+
+def _match_computing(left: _Lane, right: _Lane, keys: list[_Key]) -> _Matches:
+    lanes = left, right
+    rows, columns = computing = [np.flatnonzero(lane.computes) for lane in lanes]
+    if np.array_equal(left.keys[rows], right.keys[columns]):
+        return _Matches(rows, columns, np.ones(len(rows), bool))
+
+    @functools.cache
+    def in_step(number: int, step: int) -> _Key:
+        return keys[number]._replace(step=step)
+
+    def keys_of(lane: _Lane) -> list[_Key]:
+        steps = lane.trace.columns.ops["step"][lane.indices[lane.computes]]
+        return list(map(in_step, map(int, lane.keys[lane.computes]), map(int, steps)))
 
     def op_at(side: int, position: int) -> Op:
-        lane = (left, right)[side]
-        return traces[side][lane.indices[lane.computing[position]]]
+        return lanes[side].trace[lanes[side].indices[computing[side][position]]]
 
-    if [key[:-1] for key in a] == [key[:-1] for key in b]:
-        found = dict.fromkeys(zip(range(len(a)), range(len(b)), strict=True), True)
-    else:
-        found = _match_differing(traces, a, b, op_at)
-    return {(left.computing[r], right.computing[c]): certain for (r, c), certain in found.items()}
+    found = _match_differing((left.trace, right.trace), keys_of(left), keys_of(right), op_at)
+    return _Matches(rows[found.rows], columns[found.columns], found.same_code)
 
 
 def _match_differing(
     traces: tuple[Trace, Trace], a: list[_Key], b: list[_Key], op_at: Callable[[int, int], Op]
-) -> dict[Match, bool]:
+) -> _Matches:
     counts = Counter(a), Counter(b)
     # A line that runs other ops on one side, or runs more often, fits in several ways.
     unsure = {_site(key) for key in {*a, *b} if counts[0][key] != counts[1][key]}
@@ -154,9 +184,9 @@ def _match_differing(
         if _site(a[r]) not in unsure or are_alike(traces, op_at(0, r), op_at(1, c))
     ]
     if [key[:3] for key in a] == [key[:3] for key in b] and len(matches) < len(a) / 2:
-        return dict.fromkeys(zip(range(len(a)), range(len(b)), strict=True), True)  # all renamed
-    rows = sorted(set(range(len(a))) - {r for r, _ in matches})
-    columns = sorted(set(range(len(b))) - {c for _, c in matches})
+        return _one_to_one(len(a))  # all renamed
+    rows = np.delete(np.arange(len(a)), [r for r, _ in matches]).tolist()
+    columns = np.delete(np.arange(len(b)), [c for _, c in matches]).tolist()
     if rows and columns:
         alike = match_by_value(traces, [op_at(0, r) for r in rows], [op_at(1, c) for c in columns])
         matches = longest_ordered(matches + [(rows[r], columns[c]) for r, c in alike])
@@ -171,10 +201,13 @@ def _match_differing(
         if [a[r][:3] for r in gap_rows] == [b[c][:3] for c in gap_columns]:  # an edited line
             matches += zip(gap_rows, gap_columns, strict=True)
     only_edited = len(matches) == len(a) == len(b)
-    return {
-        (r, c): only_edited or (_site(a[r]) == _site(b[c]) and _site(a[r]) not in rewritten)
+    matches.sort()
+    same_code = [
+        only_edited or (_site(a[r]) == _site(b[c]) and _site(a[r]) not in rewritten)
         for r, c in matches
-    }
+    ]
+    positions = np.fromiter(matches, np.dtype((np.int32, 2)), len(matches))
+    return _Matches(positions[:, 0], positions[:, 1], np.array(same_code, bool))
 
 
 def _site(key: _Key) -> Hashable:

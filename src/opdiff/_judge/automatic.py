@@ -1,7 +1,8 @@
 """The comparison with no tolerance given: an op answers for its own error, not what it inherits."""
 
-from opdiff._align import Row
+from opdiff._align import Row, Rows
 from opdiff._findings import Side
+from opdiff._judge import identical
 from opdiff._judge.by_sides import judge_by_sides
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.departures import Departures
@@ -17,6 +18,7 @@ from opdiff._judge.results import ResultPair, named_results
 from opdiff._judge.wording import other
 from opdiff._ops import traits
 from opdiff._trace import Op
+from opdiff._trace.schema import Table
 
 
 class AutomaticJudge:
@@ -44,6 +46,15 @@ class AutomaticJudge:
         elif "read" not in roles:
             self._judge_unpaired(*ops.popitem())
 
+    def take_identical(self, rows: Rows, kinds: Table) -> bool:
+        """Settle them all at once, unless something before them makes each worth a look."""
+        if self._awaiting or self._garbage.has_spread or self.departures.has_note_in(rows):
+            return False
+        self.departures.anchors.add_rows(rows[kinds != identical.CASTS])
+        if (kinds == identical.COMPUTES).any():
+            self._ends.next_stretch()
+        return True
+
     def pass_through(self, side: Side, outputs: Op, are_off: bool) -> None:
         """A compiled graph's outputs descend from their eager twins."""
         self.departures.note_op(side, outputs)
@@ -66,6 +77,8 @@ class AutomaticJudge:
                 self._ledger.skipped(UNPAIRED)
 
     def _judge_read(self, pair: Pair) -> None:
+        if pair.reference.returned == pair.candidate.returned:
+            return
         is_moot = self._flows["candidate"].is_dead(pair.candidate)
         if not (is_moot or self._garbage.is_in(inputs_of(*pair.sides))):
             self.departures.steering.note_read(pair)

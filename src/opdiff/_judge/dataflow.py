@@ -1,9 +1,11 @@
 """Which op of one trace feeds which."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 
 from opdiff._findings import Side
+from opdiff._judge.compact import Versions
 from opdiff._judge.replay import Part, parts_of
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace, Value, Version
@@ -15,6 +17,16 @@ _DISPOSABLE = ("torch/nn/init.py", "torch/utils/data/dataloader.py")
 def _caller(op: Op) -> str:
     """The innermost file, past the one that applies a default device."""
     return next((f.file for f in reversed(op.stack) if f.file != "torch/utils/_device.py"), "")
+
+
+def _wiring(op: Op) -> tuple[traits.Role, list[int], list[int], list[int]]:
+    """Its role, and the places among its operands of what it reads, writes and overwrites."""
+    # Whether one tensor is passed twice is no part of an op's form.
+    inputs = tuple(dataclasses.replace(v, serial=at) for at, v in enumerate(op.input_values))
+    parts = parts_of(dataclasses.replace(op, input_values=inputs))
+    reads = [value.serial for part in parts for value in part.dependencies]
+    writes = [len(inputs) + at for part in parts for at in part.outputs]
+    return traits.role(op), reads, writes, list(op.written)
 
 
 class TooManyOps(Exception):
@@ -64,36 +76,36 @@ class Dataflow:
     def is_end(self, part: Part) -> bool:
         """Whether no later op computes with what the part wrote."""
         consumed, dead = self._liveness
-        return part.op.index not in dead and not any(
+        return not dead[part.op.index] and not any(
             v.version in consumed for v in part.output_values
         )
 
     def is_dead(self, op: Op) -> bool:
         """Whether all that the op wrote is overwritten before it can matter."""
-        return op.index in self._liveness[1]
+        return bool(self._liveness[1][op.index])
 
     @functools.cached_property
-    def _liveness(self) -> tuple[set[Version], set[int]]:
-        consumed: set[Version] = set()
-        wanted = {result.value.version for result in self.trace.results}
-        discarded: set[Version] = set()
-        dead: set[int] = set()
-        for index in reversed(range(len(self.trace))):
-            op = self.trace[index]
-            role = traits.role(op)
+    def _liveness(self) -> tuple[Versions, bytearray]:
+        consumed, wanted, discarded = Versions(), Versions(), Versions()
+        wanted.update(result.value.version for result in self.trace.results)
+        dead = bytearray(len(self.trace))
+        wiring = functools.lru_cache(1 << 14)(lambda form: _wiring(self.trace[form]))
+        # Asked of the op at hand, and remembered for all that share its stack.
+        is_disposable = functools.cache(lambda stack: _caller(self.trace[index]) in _DISPOSABLE)
+        for index, form, stack, versions in self.trace.columns.backwards():
+            role, reads, writes, overwrites = wiring(form)
             if role in ("view", "allocation"):
                 continue
-            parts = parts_of(op)
-            outputs = [value.version for part in parts for value in part.output_values]
-            inputs = {value.version for part in parts for value in part.dependencies}
-            disposable = _caller(op) in _DISPOSABLE
+            inputs, outputs = [versions[at] for at in reads], [versions[at] for at in writes]
             unwanted = not any(version in wanted for version in outputs)
-            if unwanted and (disposable or (outputs and discarded.issuperset(outputs))):
-                dead.add(index)
-                discarded |= inputs
+            if unwanted and (
+                is_disposable(stack) or (outputs and all(each in discarded for each in outputs))
+            ):
+                dead[index] = True
+                discarded.update(inputs)
             else:
-                wanted |= inputs
+                wanted.update(inputs)
                 if role == "compute" or any(version in consumed for version in outputs):
-                    consumed |= inputs
-            discarded.update(op.input_values[position].version for position in op.written)
+                    consumed.update(inputs)
+            discarded.update(versions[at] for at in overwrites)
         return consumed, dead

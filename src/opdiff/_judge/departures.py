@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from opdiff._align import Rows
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, same_data
@@ -61,6 +62,10 @@ class Departures:
             if not (is_explained or self.steering.explains(lone)):
                 self.report(lone)
             self.steering.part_after(op.step)
+
+    def has_note_in(self, rows: Rows) -> bool:
+        lone = self._lone_gradient
+        return lone is not None and lone.index in getattr(rows, lone.side)
 
     def report(self, finding: Finding, pair: Pair | None = None) -> None:
         self._ledger.add(finding)

@@ -1,6 +1,6 @@
 """The comparison with `rtol` or `atol` given: the first aligned op outside `torch.isclose`."""
 
-from opdiff._align import Row
+from opdiff._align import Row, Rows
 from opdiff._findings import Finding, Side
 from opdiff._judge import explanations
 from opdiff._judge.dataflow import Dataflow
@@ -13,6 +13,7 @@ from opdiff._judge.regions import Anchors
 from opdiff._judge.results import ResultPair, named_results
 from opdiff._ops import traits
 from opdiff._trace import Op
+from opdiff._trace.schema import Table
 
 
 class ExplicitJudge:
@@ -43,6 +44,10 @@ class ExplicitJudge:
             if roles == {"compute"}:
                 self._ledger.unpaired(side, op)
             self._ledger.skipped(UNPAIRED if roles == {"compute"} else "cast or copy on one side")
+
+    def take_identical(self, rows: Rows, kinds: Table) -> bool:
+        """They need no look, unless they may have to pass on garbage or an error."""
+        return not (self._garbage.has_spread or self._inherited.exists)
 
     def finish(self) -> None:
         """A result that unpaired ops made is held to the tolerance too."""

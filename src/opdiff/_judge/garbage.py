@@ -24,6 +24,10 @@ class Garbage:
     def __init__(self) -> None:
         self._derived = Taint()
 
+    @property
+    def has_spread(self) -> bool:
+        return self._derived.exists
+
     def is_in(self, inputs: Inputs) -> bool:
         raw = any(value.state != "initialised" for _, value in inputs)
         return raw or self._derived.reaches(inputs)

@@ -20,7 +20,7 @@ class _Calls:
         ends: defaultdict[tuple[int, str], set[int]] = defaultdict(set)
         for result in trace.results:
             if result.root and result.after and result.name.startswith("output"):
-                ends[trace[result.after - 1].step, result.root].add(result.after)
+                ends[trace.step_before(result.after), result.root].add(result.after)
         # A step's busiest module is its model: the others are losses and the like.
         ranked = sorted(ends.items(), key=lambda entry: len(entry[1]))
         self._models = {step: (root, sorted(at)) for (step, root), at in ranked if len(at) > 1}
@@ -36,8 +36,8 @@ class _Calls:
     def picks(self) -> dict[tuple[int, int], Op]:
         """By step and call: the last op to pick an index before the next call."""
         found = {}
-        for op in self._trace if self._models else ():
-            if op.name in _PICKS and not op.raised and (call := self.number_of(op)) is not None:
+        for op in self._trace.named(*_PICKS) if self._models else ():
+            if not op.raised and (call := self.number_of(op)) is not None:
                 root, ends = self._models[op.step]
                 if op.root != root and op.index >= ends[0]:
                     found[op.step, call] = op

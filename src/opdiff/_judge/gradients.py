@@ -44,7 +44,7 @@ def _gradients(trace: Trace) -> dict[int, dict[_Parameter, dict[int, Value]]]:
 
 
 def _parameters_used(trace: Trace, step: int) -> Counter[_Parameter]:
-    ops = (op for op in trace if op.step == step and op.phase == "forward")
+    ops = (op for op in trace.select("step", step) if op.phase == "forward")
     used = {(v.label, v.shape, v.storage) for op in ops for v in op.input_values if v.label}
     return Counter((label, shape) for label, shape, _ in used)
 

@@ -1,12 +1,17 @@
 """Collects findings and counts as the ops are judged."""
 
 import dataclasses
+from array import array
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from opdiff._findings import Coverage, Difference, Finding, Side, Unpaired
+import numpy as np
+
+from opdiff._align import Rows
+from opdiff._findings import SIDES, Coverage, Finding, Side, Unpaired
 from opdiff._findings.alignment import IDENTICAL, Alignment
+from opdiff._judge.compact import Differences, grow
 from opdiff._judge.garbage import UNINITIALISED
 from opdiff._judge.pairs import UNKNOWN_ERRORS, Errors, Pair
 from opdiff._ops import traits
@@ -37,14 +42,14 @@ class Ledger:
     def __init__(self) -> None:
         self.doubts: list[str] = []
         self.notes: list[str] = []
-        self.differences: list[Difference] = []
+        self.differences = Differences()
         self.alignment = Alignment()
         self.inheriting = 0
         self.computing_compared = 0
         self._position = 0
-        self._positions: dict[OpKey, int] = {}
+        self._positions = {side: array("i") for side in SIDES}  # by op; zero where it has no row
         self._findings: list[Finding] = []
-        self._compared: list[int] = []
+        self._compared = array("i")
         self._identical = 0
         self._skipped: Counter[str] = Counter()
         self._not_replayed: Counter[str] = Counter()
@@ -54,15 +59,33 @@ class Ledger:
         """Move on to the next row of the alignment."""
         self._position += 1
         self.alignment.add(reference, candidate)
-        if reference is not None:
-            self._positions["reference", reference] = self._position
-        if candidate is not None:
-            self._positions["candidate", candidate] = self._position
+        for positions, index in zip(self._positions.values(), (reference, candidate), strict=True):
+            if index is not None:
+                grow(positions, index + 1)
+                positions[index] = self._position
+
+    def identical(self, rows: Rows, computing: int) -> None:
+        """Advance through many pairs, all compared and identical."""
+        numbers = np.arange(1, len(rows) + 1, dtype=np.intc) + self._position
+        alignment = self.alignment
+        columns = (rows.reference, alignment.reference), (rows.candidate, alignment.candidate)
+        for positions, (indices, column) in zip(self._positions.values(), columns, strict=True):
+            grow(positions, int(indices.max()) + 1)
+            np.frombuffer(positions, np.intc)[indices] = numbers
+            column.frombytes(indices.astype(np.intc).tobytes())
+        alignment.state.extend(array("i", [alignment.states[IDENTICAL]]) * len(rows))
+        self._compared.frombytes(numbers.tobytes())
+        self._position += len(rows)
+        self._identical += len(rows)
+        self.computing_compared += computing
 
     def position(self, side: Side, index: int) -> int:
         """A view has no row, and counts as lying just after the op before it."""
-        earlier = ((side, before) for before in range(index, -1, -1))
-        return next((self._positions[key] for key in earlier if key in self._positions), 0)
+        positions = self._positions[side]
+        index = min(index, len(positions) - 1)
+        while index >= 0 and not positions[index]:
+            index -= 1
+        return positions[index] if index >= 0 else 0
 
     def compared(self, op: Op, *, replayed: bool = True, side: Side = "candidate") -> None:
         self._compared.append(self.position(side, op.index))
@@ -142,7 +165,7 @@ class Ledger:
             "notes": tuple(dict.fromkeys(self.notes)),
             "unpaired": tuple(Unpaired(*key, count) for key, count in self._unpaired.items()),
             "differences": tuple(self.differences),
-            "agreeing_before": sum(position < first for position in self._compared),
+            "agreeing_before": int((np.asarray(self._compared) < first).sum()),
             "inheriting": self.inheriting,
             "alignment": self.alignment,
         }

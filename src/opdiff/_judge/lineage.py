@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opdiff._findings import SIDES, Finding, Side
+from opdiff._judge.compact import Versions
 from opdiff._judge.pairs import Pair
 from opdiff._judge.replay import parts_of
 from opdiff._trace import Op, Value, Version
@@ -15,14 +16,16 @@ class Taint:
     """The values of either trace that descend from something."""
 
     def __init__(self) -> None:
-        self._versions: set[tuple[Side, Version]] = set()
+        self._versions = {side: Versions() for side in SIDES}
+        self.exists = False
 
     def reaches(self, inputs: Iterable[tuple[Side, Value]]) -> bool:
         known = self._versions
-        return bool(known) and any((side, value.version) in known for side, value in inputs)
+        return self.exists and any(value.version in known[side] for side, value in inputs)
 
     def add(self, side: Side, values: Iterable[Value]) -> None:
-        self._versions.update((side, value.version) for value in values)
+        self._versions[side].update(value.version for value in values)
+        self.exists |= bool(self._versions[side])
 
     def add_op(self, side: Side, op: Op) -> None:
         self.add(side, (value for value in op.output_values if value.writer == op.index))
@@ -63,6 +66,8 @@ class Lineage:
         self._suspects: dict[tuple[Side, Version], Suspect] = {}
 
     def suspects(self, inputs: Inputs) -> list[Suspect]:
+        if not self._suspects:
+            return []
         found = (self._suspects.get((side, value.version)) for side, value in inputs)
         return [suspect for suspect in found if suspect]
 
@@ -73,6 +78,9 @@ class Lineage:
         self, side: Side, op: Op, suspect: Suspect | None = None, *, is_anchor: bool = False
     ) -> None:
         """Let the op's outputs descend from what its inputs do. Suspicion ends at an anchor."""
+        taints = self.inherited, self.flipped, self.rerouted
+        if not (suspect or self._suspects or any(taint.exists for taint in taints)):
+            return
         for part in parts_of(op):
             inputs = [(side, value) for value in part.dependencies]
             if self.inherits(inputs):

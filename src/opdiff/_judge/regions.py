@@ -3,11 +3,15 @@
 Both sides' ops are rerun in float64 from the same entering values: the reference's.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from opdiff._align import Rows
 from opdiff._findings import SIDES, Side
 from opdiff._judge.dataflow import Dataflow, TooManyOps
 from opdiff._judge.metrics import differences, norm
@@ -16,7 +20,8 @@ from opdiff._judge.replay import Part
 from opdiff._judge.rerun import Rerun
 from opdiff._ops import traits
 from opdiff._ops.numbers import unit
-from opdiff._trace import Op, Value, Version
+from opdiff._trace import Op, Value
+from opdiff._trace.schema import NONE
 
 _LARGEST_REGION = 600
 _STEPS_BACK = 3  # optimizer state reaches back to the first step
@@ -38,29 +43,47 @@ class Anchors:
 
     def __init__(self, flows: dict[Side, Dataflow]) -> None:
         self.flows = flows
-        self._ops: dict[Side, set[int]] = {side: set() for side in SIDES}
-        self._twins: dict[Version, list[ValuePair]] = {}
+        self._ops = {side: np.zeros(len(flow.trace), bool) for side, flow in flows.items()}
+        # For each of the candidate's values, the reference's.
+        self._twins = np.full(len(flows["candidate"].trace.columns.values), NONE, np.int32)
+        self._twins_of = functools.lru_cache(256)(self._twins_written_by)
 
     def add(self, reference: Op, candidate: Op, outputs: list[ValuePair]) -> None:
-        self._ops["reference"].add(reference.index)
-        self._ops["candidate"].add(candidate.index)
-        for values in outputs:
-            self._twins.setdefault(values[1].version, []).append(values)
+        self._ops["reference"][reference.index] = self._ops["candidate"][candidate.index] = True
+        for left, right in outputs:
+            self._twins[right.serial] = left.serial
+
+    def add_rows(self, rows: Rows) -> None:
+        """Pairs whose outputs correspond one to one."""
+        self._ops["reference"][rows.reference] = self._ops["candidate"][rows.candidate] = True
+        left, right = (self.flows[side].trace.columns for side in SIDES)
+        for a, b in zip(left.outputs(rows.reference), right.outputs(rows.candidate), strict=True):
+            self._twins[b.serials] = a.serials
 
     def holds(self, side: Side, op: Op) -> bool:
-        return op.index in self._ops[side]
+        return bool(self._ops[side][op.index])
 
     def twins(self, candidate: Value) -> list[ValuePair]:
         """The anchored outputs in the same version of the same storage."""
-        return self._twins.get(candidate.version, [])
+        if candidate.writer is None or not self._ops["candidate"][candidate.writer]:
+            return []
+        return self._twins_of(candidate.writer).get(candidate.storage, [])
+
+    def _twins_written_by(self, index: int) -> dict[int, list[ValuePair]]:
+        reference, candidate = (self.flows[side].trace for side in SIDES)
+        by_storage: dict[int, list[ValuePair]] = {}
+        for value in candidate[index].output_values:
+            if value.writer == index and (twin := int(self._twins[value.serial])) != NONE:
+                by_storage.setdefault(value.storage, []).append((reference.value(twin), value))
+        return by_storage
 
     def route(self, side: Side, value: Value) -> Route:
         """Casts and copies are looked through, and left out."""
         trace, views = self.flows[side].trace, []
-        while value.producer is not None:
+        while value.producer is not None and not self._ops[side][value.producer]:
             op = trace[value.producer]
             role, sources = traits.role(op), traits.sources_of(op, value)
-            if role not in ("view", "move") or len(sources) != 1 or self.holds(side, op):
+            if role not in ("view", "move") or len(sources) != 1:
                 break
             if role == "view" or sources[0].shape != value.shape:
                 views.append(op)

@@ -44,16 +44,18 @@ class ResultPair:
 
 
 def _step_of(trace: Trace, result: Result) -> int:
-    return trace[max(result.after - 1, 0)].step
+    return trace.step_before(result.after)
 
 
 def loss_scales(trace: Trace) -> dict[int, float]:
     """`GradScaler`'s factor in each step."""
-    scaling = (op for op in trace if op.phase == "forward" and traits.is_loss_scaling(op))
+    is_scaling = trace.columns.by_form(lambda form: traits.is_loss_scaling(trace[form]), bool)
+    scaling = (trace[index] for index in is_scaling.nonzero()[0])
     return {
         op.step: float(op.input_values[1].peek())
         for op in scaling
-        if len(op.input_values) == 2
+        if op.phase == "forward"
+        and len(op.input_values) == 2
         and op.input_values[1].numel == 1
         and not op.input_values[1].skipped
     }

@@ -12,7 +12,7 @@ _SAMPLER = "torch/utils/data/sampler.py"
 
 def skipped_steps(trace: Trace) -> dict[int, Op]:
     """For each step in which `GradScaler` found an overflow, the op that found it."""
-    checks = (op for op in trace if traits.is_unscaling(op) and not op.raised)
+    checks = (op for op in trace.named(traits.UNSCALING) if not op.raised)
     flags = (
         (op, op.output_values[op.written[op.arguments["found_inf"].position]]) for op in checks
     )

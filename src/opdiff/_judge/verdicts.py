@@ -11,6 +11,7 @@ from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.drift import contributions, drift_per_step
 from opdiff._judge.explicit import ExplicitJudge
 from opdiff._judge.garbage import UNINITIALISED, reads_raw_garbage
+from opdiff._judge.identical import COMPUTES, stretches
 from opdiff._judge.kernels import Check, kernel_finding
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.metrics import Tolerance
@@ -54,14 +55,18 @@ def judge_pair(
             if tolerance.is_given
             else AutomaticJudge(flows, ledger)
         )
-        for done, row in enumerate(rows):
-            progress("Judging ops", done, len(rows))
-            ledger.advance(row.reference, row.candidate)
-            if not (graphs := compiled.judge_row(row)):
-                judge.judge_row(row)
-            elif isinstance(judge, AutomaticJudge):
-                for graph in graphs:
-                    judge.pass_through(*graph)
+        for stretch, kinds in stretches(reference, candidate, rows):
+            if kinds is not None and not compiled.exist and judge.take_identical(stretch, kinds):
+                ledger.identical(stretch, int((kinds == COMPUTES).sum()))
+                continue
+            for row in stretch:
+                progress("Judging ops", len(ledger.alignment), len(rows))
+                ledger.advance(row.reference, row.candidate)
+                if not (graphs := compiled.judge_row(row)):
+                    judge.judge_row(row)
+                elif isinstance(judge, AutomaticJudge):
+                    for graph in graphs:
+                        judge.pass_through(*graph)
         progress("Judging results", 0, 1)
         judge.finish()
         zeros: set[ResultPair] = set()

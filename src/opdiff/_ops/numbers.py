@@ -1,5 +1,7 @@
 """Arithmetic that works on every dtype."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -10,11 +12,13 @@ _INTEGERS = frozenset({
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@functools.cache
 def is_inexact(dtype: torch.dtype) -> bool:
     """Packed formats, such as two float4 in a byte, have no arithmetic and count as raw bits."""
     return (dtype.is_floating_point or dtype.is_complex) and not str(dtype).endswith("_x2")
 
 
+@functools.cache
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     if not is_inexact(dtype):
         return dtype
@@ -42,6 +46,7 @@ def as_comparable(tensor: Tensor) -> Tensor:
     return tensor.long() if dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
+@functools.cache
 def unit(dtype: torch.dtype) -> float:
     """The largest relative error of one rounding."""
     return torch.finfo(dtype).eps / 2 if is_inexact(dtype) else 0.0

@@ -17,6 +17,7 @@ from opdiff._trace.arguments import Slot, leaves, positions
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS
 
 Role = Literal["view", "allocation", "move", "read", "compute"]
+UNSCALING = "aten._amp_foreach_non_finite_check_and_unscale_"
 _UNREGISTERED = Registration()
 _per_op = functools.lru_cache(512)
 _SMALL = 1 << 22
@@ -193,7 +194,7 @@ def is_loss_scaling(op: Op) -> bool:
 
 
 def is_unscaling(op: Op) -> bool:
-    return op.name == "aten._amp_foreach_non_finite_check_and_unscale_"
+    return op.name == UNSCALING
 
 
 def terms_summed(op: Op, output: Value) -> int:

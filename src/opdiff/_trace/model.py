@@ -44,6 +44,11 @@ class Layout:
     neg: bool = False
     skipped: str | None = None
 
+    def is_like(self, other: "Layout") -> bool:
+        """Whether equal bytes mean equal elements."""
+        mine = self.dtype, self.shape, self.strides, self.conj, self.neg
+        return mine == (other.dtype, other.shape, other.strides, other.conj, other.neg)
+
     @property
     def is_row_major(self) -> bool:
         expected = 1
@@ -142,10 +147,11 @@ class Value:
     def window(self, memory: torch.Tensor, offset: int | None = None) -> torch.Tensor:
         """This value's elements within a flat version of its storage."""
         start = self.offset if offset is None else offset
-        view = memory.as_strided(self.shape, self.strides, start if self.numel else 0)
-        if self.layout.conj:
+        layout = self.layout
+        view = memory.as_strided(layout.shape, layout.strides, 0 if 0 in layout.shape else start)
+        if layout.conj:
             view = view.conj_physical()
-        return view.neg() if self.layout.neg else view
+        return view.neg() if layout.neg else view
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"

@@ -13,6 +13,7 @@ import torch
 from opdiff._errors import TraceError
 from opdiff._trace import schema
 from opdiff._trace.arguments import CONSTANTS, decode
+from opdiff._trace.columns import Columns, narrowed
 from opdiff._trace.files import damaged, load_tables, open_file
 from opdiff._trace.heap import Heap
 from opdiff._trace.model import Frame, Layout, Op, Result, Value, span
@@ -37,12 +38,16 @@ class Trace:
         except BaseException:
             file.close()
             raise
-        self._string = functools.cache(self._read_string)
+        for name in ("ops", "values", "operands"):
+            self._tables[name] = narrowed(self._tables[name])
+        self._indices = range(len(self))
+        self.columns = Columns(self.path, self._tables)
+        self._string = functools.lru_cache(1 << 15)(self._read_string)
         self._frame = functools.cache(self._read_frame)
-        self._parsed = functools.lru_cache(1 << 16)(self._parse)
+        self._parsed = functools.lru_cache(1 << 14)(self._parse)
         self._stack = functools.lru_cache(1 << 14)(self._read_stack)
-        self._value = functools.lru_cache(1 << 16)(self._read_value)
-        self._op = functools.lru_cache(1 << 15)(self._read_op)
+        self._value = functools.lru_cache(1 << 15)(self._read_value)
+        self._op = functools.lru_cache(1 << 14)(self._read_op)
 
     def __enter__(self) -> Self:
         return self
@@ -54,10 +59,26 @@ class Trace:
         return len(self._tables["ops"])
 
     def __getitem__(self, index: int) -> Op:
-        return self._op(range(len(self))[index])
+        return self._op(self._indices[index])
 
     def __iter__(self) -> Iterator[Op]:
         return map(self._op, range(len(self)))
+
+    def select(self, column: str, *wanted: int) -> Iterator[Op]:
+        """The ops that have one of these numbers in that column of their table."""
+        found = np.flatnonzero(np.isin(self._tables["ops"][column], wanted))
+        return map(self._op, map(int, found))
+
+    def named(self, *names: str) -> Iterator[Op]:
+        used = np.unique(self._tables["ops"]["name"]).tolist()
+        return self.select("name", *(number for number in used if self._string(number) in names))
+
+    def step_before(self, index: int) -> int:
+        """The step of the last op before that one, or of the first."""
+        return int(self._tables["ops"]["step"][max(index - 1, 0)])
+
+    def value(self, serial: int) -> Value:
+        return self._value(serial)
 
     def close(self) -> None:
         self._heap.close()
@@ -207,7 +228,7 @@ class Trace:
         count = len(data) // layout.dtype.itemsize
         if offset + span(layout.shape, layout.strides) > count:
             raise damaged(self.path, f"a tensor reaches outside buffer {buffer}")
-        return torch.from_numpy(data[: count * layout.dtype.itemsize]).view(layout.dtype)
+        return torch.frombuffer(data, dtype=layout.dtype, count=count)
 
     def _read_op(self, index: int) -> Op:
         row = self._row("ops", index)
