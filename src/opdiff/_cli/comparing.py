@@ -1,7 +1,5 @@
 """The commands that end in a report: `compare`, `run`, `check` and `demo`."""
 
-import json
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -10,14 +8,13 @@ from typer import Argument, Option
 
 from opdiff._cli import options
 from opdiff._cli.memory import prefer_huge_pages
+from opdiff._cli.outputs import CsvFile, HtmlFile, Outputs
 from opdiff._cli.terminal import print_lines, print_report, progress_bar
-from opdiff._errors import OpdiffError
 
 if TYPE_CHECKING:
     from opdiff._report import Report
 
 _STATUS = {"match": 0, "diverged": 1, "inconclusive": 2}
-_STANDARD_OUTPUT = Path("-")
 
 
 def compare(
@@ -26,6 +23,8 @@ def compare(
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     json_file: options.JsonFile = None,
+    html_file: HtmlFile = None,
+    csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
     imports: options.Imports = None,
 ) -> None:
@@ -36,16 +35,18 @@ def compare(
 
     \b
       opdiff compare cuda.h5 npu.h5
+      opdiff compare cuda.h5 npu.h5 --html report.html
       opdiff compare before.h5 after.h5 --rtol 1e-3 --atol 1e-5
     """
     prefer_huge_pages()
     from opdiff._judge.metrics import Tolerance
     from opdiff._report.comparing import compare_files
 
-    _prepare(json_file, imports)
+    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
+    _load(imports)
     with progress_bar() as progress:
         report = compare_files(reference, candidate, Tolerance(rtol, atol), progress)
-    _conclude(report, json_file, list_ops)
+    _conclude(report, outputs, list_ops)
 
 
 def run(
@@ -82,6 +83,8 @@ def run(
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     json_file: options.JsonFile = None,
+    html_file: HtmlFile = None,
+    csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
     imports: options.Imports = None,
 ) -> None:
@@ -97,7 +100,8 @@ def run(
     from opdiff._run.pair import Options, find_program, run_program
 
     found = find_program(program, arguments or ())
-    _prepare(json_file, imports)
+    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
+    _load(imports)
     settings = backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm
     compiling = Compiling(compile_mode, dynamic or None)
     chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng)
@@ -106,7 +110,7 @@ def run(
     kept = (
         [f"  Traces kept: {', '.join(map(str, report.traces.values()))}"] if report.traces else []
     )
-    _conclude(report, json_file, list_ops, kept)
+    _conclude(report, outputs, list_ops, kept)
 
 
 run.__doc__ = f"{run.__doc__}\n" + "\n".join(f"    {line}" for line in options.TARGETS.splitlines())
@@ -121,6 +125,8 @@ def check(
         ),
     ] = None,
     json_file: options.JsonFile = None,
+    html_file: HtmlFile = None,
+    csv_file: CsvFile = None,
     imports: options.Imports = None,
 ) -> None:
     """Judge one trace: each op against float64.
@@ -132,10 +138,11 @@ def check(
     prefer_huge_pages()
     from opdiff._report.comparing import check_file
 
-    _prepare(json_file, imports)
+    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
+    _load(imports)
     with progress_bar() as progress:
         report = check_file(trace, on, progress)
-    _conclude(report, json_file, list_ops=False)
+    _conclude(report, outputs, list_ops=False)
 
 
 def demo() -> None:
@@ -155,21 +162,7 @@ def demo() -> None:
     print_report(str(report))
 
 
-def _prepare(json_file: Path | None, imports: list[str] | None) -> None:
-    """A comparison can take minutes, so find out first whether its report can be written."""
-    from opdiff._trace.files import is_trace
-
-    if json_file not in (None, _STANDARD_OUTPUT) and json_file:
-        if os.path.isdir(json_file):  # noqa: PTH112  (`Path.is_dir` raises on a name too long)
-            raise OpdiffError(f"{json_file} is a folder. Give --json the name of a file.")
-        if json_file.suffix in (".h5", ".py") or is_trace(json_file):
-            raise OpdiffError(
-                f"--json would overwrite {json_file}. Give it a name like report.json."
-            )
-        if not os.path.isdir(json_file.parent):  # noqa: PTH112
-            raise OpdiffError(
-                f"{json_file} cannot be written: there is no folder {json_file.parent}."
-            )
+def _load(imports: list[str] | None) -> None:
     for name in imports or ():
         from opdiff._run.loading import load
 
@@ -177,24 +170,17 @@ def _prepare(json_file: Path | None, imports: list[str] | None) -> None:
 
 
 def _conclude(
-    report: "Report", json_file: Path | None, list_ops: bool, closing: list[str] | None = None
+    report: "Report", outputs: Outputs, list_ops: bool, closing: list[str] | None = None
 ) -> NoReturn:
     from opdiff._report.estimated import estimate_table
     from opdiff._report.screen import difference_table
 
-    data = report.to_dict() if json_file or list_ops else {}
-    text = json.dumps(data, indent=1, allow_nan=False)
-    if json_file == _STANDARD_OUTPUT:
-        print_lines([text])
-        sys.exit(_STATUS[report.verdict])
-    if list_ops and "estimates" in data:
-        print_lines([*estimate_table(data["estimates"]), ""])
-    elif list_ops:
-        print_lines([*difference_table(data["differences"]), ""])
-    print_report("\n".join([str(report), *(closing or ())]))
-    if json_file:
-        try:
-            json_file.write_text(text + "\n")
-        except OSError as error:
-            raise OpdiffError(f"{json_file} cannot be written: {error.strerror}.") from None
+    if not outputs.takes_standard_output:
+        data = report.to_dict() if list_ops else {}
+        if "estimates" in data:
+            print_lines([*estimate_table(data["estimates"]), ""])
+        elif list_ops:
+            print_lines([*difference_table(data["differences"]), ""])
+        print_report("\n".join([str(report), *(closing or ())]))
+    outputs.write(report)
     sys.exit(_STATUS[report.verdict])

@@ -16,10 +16,22 @@ def complain(error: object) -> None:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """A reader that leaves early, as `head` does, must not change the exit status."""
-    try:
+    with _patient_output():
         for line in lines:
             print(line)
+
+
+def print_file(pieces: Iterable[str]) -> None:
+    """The bytes that the file would have had, whatever the terminal's encoding."""
+    with _patient_output():
+        sys.stdout.buffer.writelines(piece.encode() for piece in pieces)
+
+
+@contextlib.contextmanager
+def _patient_output() -> Iterator[None]:
+    """A reader that leaves early, as `head` does, must not change the exit status."""
+    try:
+        yield
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

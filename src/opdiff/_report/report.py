@@ -1,8 +1,10 @@
 """The public result of a comparison."""
 
 import dataclasses
+import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,13 @@ from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Ver
 from opdiff._judge.generation import with_calls
 from opdiff._judge.metrics import Tolerance
 from opdiff._report import environments
+from opdiff._report.destinations import write_text
 from opdiff._report.parts import Part
 from opdiff._report.remedies import remedy
 from opdiff._report.screen import render
 from opdiff._report.sentences import Context
+from opdiff._report.spreadsheet import csv_text
+from opdiff._report.subject import Subject
 from opdiff._trace import Frame, Trace
 
 SCHEMA = 1
@@ -43,6 +48,7 @@ class Report:
         self._outcome, self._tolerance, self._on = with_calls(outcome, traces), tolerance, on
         self._environments = {side: trace.environment for side, trace in traces.items()}
         self._parts = [Part.of(self._outcome, traces)]
+        self._figures: Sequence[Any] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -90,6 +96,34 @@ class Report:
             ),
         }
 
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page, to read offline or attach to a ticket.
+
+        Its heat maps need the traces. If they are gone by now, the page says so.
+
+        Example:
+            opdiff.compare("cuda.h5", "npu.h5").write_html("report.html")
+        """
+        write_text(Path(path), "html", as_text(self, "html"))
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write every op as a row, with both sides aligned. It is safe to open in a spreadsheet.
+
+        Example:
+            opdiff.compare("cuda.h5", "npu.h5").write_csv("ops.csv")
+        """
+        write_text(Path(path), "csv", as_text(self, "csv"))
+
+    def _repr_html_(self) -> str:
+        from opdiff._report.page import notebook_html
+
+        return notebook_html(self._subject)
+
+    @property
+    def _subject(self) -> Subject:
+        known = self._outcome, self._context, self._environments, self._parts
+        return Subject(*known, self._figures)
+
     @property
     def _context(self) -> Context:
         differing = environments.differences(self._environments)
@@ -99,6 +133,26 @@ class Report:
         return render(self._outcome, self._context)
 
     __repr__ = __str__
+
+
+def as_text(report: Report, kind: str) -> Iterator[str]:
+    """The pieces of its "json", "csv" or "html" file."""
+    if kind == "json":
+        yield json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n"
+    elif kind == "csv":
+        yield from csv_text(report._parts, report._outcome.findings)
+    else:
+        from opdiff._report.page import page_html
+
+        yield page_html(report._subject)
+
+
+def keep_figures(report: Report) -> None:
+    """For a runner that is about to delete the traces of a divergence."""
+    if report.culprit:
+        from opdiff._report.page import figures_of
+
+        report._figures = figures_of(report._subject)
 
 
 def replace_culprit(report: Report, culprit: Finding) -> None:

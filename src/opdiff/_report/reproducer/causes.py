@@ -149,7 +149,9 @@ def _argument(culprit: Culprit) -> Script:
 
 
 def _input(culprit: Culprit) -> Script:
-    values = next((values for values in culprit.outside_data() if not same_data(*values, 0)), None)
+    values = next(
+        (values for values in culprit.outside_data(culprit.pair) if not same_data(*values, 0)), None
+    )
     if values is None:
         raise _nothing(culprit, "the op is not wrong, it is only given other data")
     reference, candidate = values

@@ -41,10 +41,10 @@ class Culprit:
                 return Pair(*ops, row.same_code, Tolerance())
         return None
 
-    def outside_data(self) -> Iterator[ValuePair]:
+    def outside_data(self, pair: Pair | None) -> Iterator[ValuePair]:
         """Each side's form of the weights and data that the finding may be about."""
         label = self.finding.details.get("tensor")
-        for values in self._input_pairs(label):
+        for values in self._input_pairs(pair, label):
             reference, candidate = (
                 _origin(self.traces[side], value) for side, value in zip(SIDES, values, strict=True)
             )
@@ -54,9 +54,9 @@ class Culprit:
             if is_outside and is_stored and is_named and reference.shape == candidate.shape:
                 yield reference, candidate
 
-    def _input_pairs(self, label: str | None) -> Iterator[ValuePair]:
-        if self.pair:
-            yield from self.pair.inputs
+    def _input_pairs(self, pair: Pair | None, label: str | None) -> Iterator[ValuePair]:
+        if pair:
+            yield from pair.inputs
         # Where the sides run different ops, only a name or a shape says which tensors correspond.
         side = self.finding.side
         for mine in (_origin(self.trace, value) for value in self.op.input_values):

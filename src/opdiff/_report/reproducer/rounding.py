@@ -86,7 +86,7 @@ def _harmed_output(op: Op, how: str) -> tuple[Part, int, Criterion] | None:
 
 def _cast_before_recording(culprit: Culprit, how: str) -> Op | None:
     """The cast that no trace holds, made up from the other side's wider tensor."""
-    for values in culprit.outside_data():
+    for values in culprit.outside_data(culprit.pair):
         wide, narrow = sorted(values, key=lambda value: unit(value.dtype))
         layout = dataclasses.replace(wide.layout, device=narrow.device)
         cast = dataclasses.replace(

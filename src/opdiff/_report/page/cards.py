@@ -1,0 +1,101 @@
+"""What the page shows of each finding."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opdiff._errors import TraceError
+from opdiff._findings import Finding, Side
+from opdiff._judge.replay import plain_torch
+from opdiff._ops.numbers import dtype_name
+from opdiff._report.page.evidence import evidence_for
+from opdiff._report.page.histogram import Histogram, histogram
+from opdiff._report.page.pictures import Picture
+from opdiff._report.rows import Rows
+from opdiff._report.sentences import Context
+from opdiff._trace import Frame, Trace
+from opdiff._trace.schema import Table
+
+PICTURES = 50  # each may need a replay
+
+
+class Excerpt(NamedTuple):
+    frame: Frame
+    lines: Sequence[tuple[int, str]]
+
+
+class Figure(NamedTuple):
+    caption: str
+    tensor: str
+    heat: Mapping[str, Any]
+    histogram: Histogram
+
+
+@dataclass(slots=True)
+class Card:
+    """`part` and `row` lead to its op in the table. `figure` may be why there is none."""
+
+    finding: Finding
+    part: int | None = None
+    row: int = 0
+    stack: Sequence[Frame] = ()
+    excerpts: Sequence[Excerpt] = ()
+    figure: Figure | str = "its trace could not be read when this page was written"
+
+
+def fill(cards: Sequence[Card], rows: Rows, context: Context, drawn: int) -> None:
+    """`cards` are those of the findings in `rows`. The first `drawn` of them get a figure."""
+    if not cards:
+        return
+    known = {side: outline.excerpts() for side, outline in rows.part.outlines.items()}
+    moved = context.traces if rows.part.rank is None else {}
+    with rows.part.reopened(moved) as traces, plain_torch():
+        for position, (card, row) in enumerate(zip(cards, rows.of_finding, strict=False)):
+            finding = card.finding
+            outline = rows.outline(finding.side)
+            card.row = row
+            card.stack = outline.stack(int(outline.tables["ops"]["site"][finding.index]))
+            card.excerpts = list(excerpts(finding, known[finding.side]))
+            card.figure = f"only the first {PICTURES} findings get one"
+            if position < drawn:
+                card.figure = _figure(finding, traces, rows.partner(finding.side, row), context)
+
+
+def excerpts(
+    finding: Finding, known: Mapping[tuple[str, int], tuple[int, list[str]]]
+) -> Iterator[Excerpt]:
+    """A golden or an older trace has only the line itself."""
+    for frame in filter(None, (finding.source, finding.user_source)):
+        first, lines = known.get((frame.file, frame.line), (frame.line, [frame.code]))
+        numbered = list(enumerate(lines, first))
+        kept = [at for at, (line, text) in enumerate(numbered) if text or line == frame.line]
+        yield Excerpt(frame, numbered[kept[0] : kept[-1] + 1])
+
+
+def _figure(
+    finding: Finding, traces: Mapping[Side, Trace], partner: int | None, context: Context
+) -> Figure | str:
+    try:
+        evidence = evidence_for(finding, traces, partner, context.on)
+    except TraceError as error:
+        return str(error).rstrip(".")
+    if isinstance(evidence, str):
+        return evidence
+    picture = Picture(evidence.wanted, evidence.got)
+    heat = {
+        "shape": picture.shape,
+        "width": picture.grid.shape[1],
+        "grid": _cells(picture.grid),
+        "axes": {dim: _cells(strip) for dim, strip in picture.axes.items()},
+    }
+    tensor = f"{dtype_name(evidence.got.dtype)}{list(picture.shape)}"
+    return Figure(evidence.caption, tensor, heat, histogram(picture, evidence.allowed))
+
+
+def _cells(errors: Table) -> list[float]:
+    """JSON has no infinity, so -1 stands for it."""
+    return [
+        -1 if error == math.inf else float(f"{min(error, 1e308):.2g}") or 0
+        for error in errors.ravel().tolist()
+    ]

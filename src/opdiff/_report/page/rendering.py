@@ -1,0 +1,166 @@
+"""Fills the templates. Whatever they print is escaped, and has its control characters spelled."""
+
+import base64
+import functools
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from opdiff._errors import TraceError
+from opdiff._judge.wording import number
+from opdiff._report import compiled, sentences
+from opdiff._report.page import cards
+from opdiff._report.page.cards import Card
+from opdiff._report.page.packing import packed
+from opdiff._report.parts import Part
+from opdiff._report.remedies import remedy
+from opdiff._report.rows import Rows, findings_of
+from opdiff._report.subject import Subject
+from opdiff._report.text import counted, printable
+from opdiff._version import __version__
+
+_SCRIPTS = ("base", "data", "heat", "plot", "tree", "table", "detail", "main")
+_MOST_ROWS = 500_000  # of all ranks together. The first rank is always whole.
+_MOST_ROWS_IN_NOTEBOOK = 20_000
+_MOST_CARDS = 200
+
+
+class Shown(NamedTuple):
+    """A part, with its table of ops, or with the reason why the page has none."""
+
+    part: Part
+    block: str
+    obstacle: str = ""
+    largest: float = math.nan
+
+
+def page_html(subject: Subject) -> str:
+    return _page(subject, *_gather(subject))
+
+
+def notebook_html(subject: Subject) -> str:
+    """No script or style sheet reaches the notebook's page: the full report is in a sandbox."""
+    if sum(len(part.outcome.alignment) for part in subject.parts) <= _MOST_ROWS_IN_NOTEBOOK:
+        found, shown = _gather(subject)
+        page = _page(subject, found, shown)
+    else:
+        found, page = _bare_cards(subject), ""
+    framed = Markup.escape(page)
+    return _render("notebook.html", subject, cards=found, framed=framed)
+
+
+def figures_of(subject: Subject) -> list[cards.Figure | str]:
+    return [card.figure for card in _gather(subject)[0]]
+
+
+def _bare_cards(subject: Subject) -> list[Card]:
+    findings = subject.outcome.findings[:_MOST_CARDS]
+    return [Card(finding, excerpts=list(cards.excerpts(finding, {}))) for finding in findings]
+
+
+def _gather(subject: Subject) -> tuple[list[Card], list[Shown]]:
+    found = _bare_cards(subject)
+    order = [finding.rank for finding in subject.outcome.findings]
+    parts = sorted(subject.parts, key=lambda part: [*order, part.rank].index(part.rank))
+    shown = list(_shown(subject, parts, found))
+    for card, figure in zip(found, subject.figures, strict=False):
+        card.figure = figure
+    return found, shown
+
+
+def _shown(subject: Subject, parts: list[Part], found: list[Card]) -> Iterator[Shown]:
+    room = _MOST_ROWS
+    for position, part in enumerate(parts):
+        findings = findings_of(part, subject.outcome.findings)
+        room -= len(part.outcome.alignment)
+        fits = room >= 0 or not position
+        left_out = Shown(part, "", "left out to keep the page small. --csv has every rank")
+        if not (fits or findings):
+            yield left_out
+            continue
+        try:
+            rows = Rows(part.outlined(), findings)
+        except TraceError as error:
+            yield Shown(part, "", str(error).rstrip("."))
+            continue
+        own = [(at, card) for at, card in enumerate(found) if findings_of(part, [card.finding])]
+        drawn = sum(at < cards.PICTURES for at, _ in own)
+        cards.fill([card for _, card in own], rows, subject.context, drawn)
+        for _, card in own:
+            card.part = position if fits else None
+        largest = float(np.fmax.reduce(rows.figures["relative_l2"], initial=math.nan))
+        yield Shown(part, packed(rows), "", largest) if fits else left_out
+
+
+def _page(subject: Subject, found: list[Card], shown: list[Shown]) -> str:
+    style = _asset("page.css")
+    script = '"use strict";\n{\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS) + "}\n"
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    data = {
+        "estimated": hasattr(subject.outcome, "estimates"),
+        "findings": [
+            {"part": c.part, "row": c.row, "modules": list(map(printable, c.finding.modules))}
+            for c in found
+        ],
+        "heat": [None if isinstance(card.figure, str) else card.figure.heat for card in found],
+    }
+    as_json = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    trusted = {"style": Markup(style), "script": Markup(script), "data": Markup(as_json)}
+    return _render("page.html", subject, cards=found, shown=shown, policy=policy, **trusted)
+
+
+def _render(template: str, subject: Subject, **names: Any) -> str:
+    verdict, _, rest = sentences.headline(subject.outcome, subject.context).partition(" ")
+    names |= {"outcome": subject.outcome, "context": subject.context, "subject": subject}
+    return _templates().get_template(template).render(names, verdict=verdict.strip(":"), rest=rest)
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _spelled(item: object) -> object:
+    return item if isinstance(item, Markup) else printable(item)
+
+
+def _unbroken(sentence: str) -> Markup:
+    """A browser would break the line inside `5e-6`."""
+    pieces = enumerate(re.split(r"(-?\d[\d.]*e-\d+)", printable(sentence)))
+    span = Markup('<span class="unbroken">{}</span>')
+    return Markup().join(span.format(piece) if at % 2 else piece for at, piece in pieces)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None or math.isnan(value) else number(value).replace("inf", "∞")
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        finalize=_spelled,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": _figure, "counted": counted, "grouped": "{:,}".format}
+    environment.filters["unbroken"] = _unbroken
+    environment.globals |= {"say": sentences, "compiled": compiled, "remedy": remedy}
+    environment.globals["version"] = __version__
+    return environment
