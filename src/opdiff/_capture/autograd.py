@@ -42,7 +42,7 @@ def accumulated_leaf(node: Any) -> torch.Tensor | None:
 
 
 def next_node_number() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return]
 
 
 def _letters(name: str) -> str:
@@ -64,6 +64,10 @@ class ForwardSites:
         self._own.numbering = _Numbering(next_node_number())
         self._threads: list[_Numbering] = [self._own.numbering]
         self._last_use: dict[int, Site] = {}  # by the address of a leaf tensor
+
+    def has_nothing_to_claim(self) -> bool:
+        numbering = self._numbering()
+        return numbering.rebased is None and numbering.next_number == next_node_number()
 
     def claim(self, site: Site, inputs: list[torch.Tensor], written: list[int]) -> None:
         """The nodes made since this thread's previous op belong to the op at `site`."""

@@ -1,18 +1,20 @@
 """Follows the bytes of one storage: what was stored of it, and what is still uninitialised."""
 
 import copy
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
-import xxhash
+from xxhash import xxh3_128_intdigest as _hash
 
-from opdiff._devices.backend import host_bytes
+from opdiff._capture.sketching import SketchedViews
+from opdiff._devices.backend import byte_array, host_bytes
 from opdiff._trace import schema
 from opdiff._trace.model import span
 from opdiff._trace.patches import make_patch
 from opdiff._trace.schema import NONE, Bytes
+from opdiff._trace.sketches import Sketch, sketch_of
 from opdiff._trace.writer import Place, TraceWriter
 
 _PAGE = 1 << 16
@@ -21,14 +23,8 @@ _SMALLEST_PATCHED = 1 << 12
 _PATCH_OVERHEAD = 1 << 10
 
 Span = tuple[int, Bytes]  # a position in a storage, and the bytes that were there
-
-
-class Seen(NamedTuple):
-    """A view that has been given a row in the values table since the last write."""
-
-    serial: int
-    producer: int
-    label: str
+Geometry = tuple[int, int]  # a layout's number, and an offset
+Seen = tuple[int, int, str | None]  # a value's row, its producer, and its label or None if outdated
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -37,41 +33,42 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + span(tensor.size(), tensor.stride()) * size
 
 
-def _hash(data: Bytes) -> int:
-    return xxhash.xxh3_128_intdigest(data.data)
-
-
 def _page_hashes(data: Bytes) -> list[int]:
-    return [_hash(data[start : start + _PAGE]) for start in range(0, len(data), _PAGE)]
+    return [_hash(data[start : start + _PAGE].data) for start in range(0, len(data), _PAGE)]
 
 
 class Memory:
-    """Methods take any tensor that lives in the storage, since holding one would keep it alive."""
+    """Methods take any tensor that lives in the storage, since holding one would keep it alive.
+
+    Those that take a `writer` store the bytes there. Given None, they only hash them.
+    """
+
+    # These start as class attributes, since an op's output makes a new instance.
+    writer = NONE
+    buffer = NONE
+    has_content = False
+    follows_filtered_ops = False
+    writes_under_way = 0  # on other threads, whose changes are not from outside
+    # False when every byte was written, True when none was, else True for each that was not.
+    _unwritten: bool | npt.NDArray[np.bool_] = False
+    _digest = 0
+    # Kept once a large storage is used in small parts, which then need not hash all of it.
+    _pages: list[int] | None = None
+    _patched_bytes = 0
+    _sketched: SketchedViews | None = None
 
     def __init__(self, serial: int, size: int, origin: Place | None) -> None:
         self.serial = serial
         self.size = size
         self.origin = origin
-        self.writer = NONE
-        self.buffer = NONE
-        self.writes_under_way = 0  # on other threads, whose changes are not from outside
-        self.values: dict[tuple[int, int], Seen] = {}  # by layout and offset
-        # False when every byte was written, True when none was, else True for each that was not.
-        self._unwritten: bool | npt.NDArray[np.bool_] = False
-        self._digest = 0
-        # Kept once a large storage is used in small parts, which then need not hash all of it.
-        self._pages: list[int] | None = None
-        self._patched_bytes = 0
-
-    @property
-    def has_content(self) -> bool:
-        return self.buffer != NONE
+        self.values: dict[Geometry, Seen] = {}  # the views with a row since the last write
 
     def duplicate(self) -> "Memory":
         """For a copy of the storage, whose writes must not show in this one."""
         other = copy.copy(self)
         other.values, other._pages = dict(self.values), copy.copy(self._pages)
         other._unwritten = copy.copy(self._unwritten)
+        other._sketched = self._sketched and self._sketched.duplicate()
         return other
 
     @property
@@ -86,15 +83,25 @@ class Memory:
         self._unwritten = True
         self._digest = self._hash_whole(tensor)
 
-    def store(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
+    def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         data = self._read(tensor)
-        self._digest, self._pages, self._patched_bytes = _hash(data), None, 0
-        self.buffer = writer.buffer(data, self._digest) if len(data) else NONE
+        self._digest = _hash(data)
+        if self.has_content:
+            self._pages, self._patched_bytes, self._sketched = None, 0, None
+        self.has_content = self.size > 0
+        self.buffer = writer.buffer(data, self._digest) if writer and self.size else NONE
+
+    def store_after_all(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
+        """What was only sketched so far. Its views get new rows, which have the bytes."""
+        self.store(tensor, writer)
+        self.values = {view: (NONE, seen[1], None) for view, seen in self.values.items()}
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         """Whether the bytes under the tensor differ from those last seen."""
         if self.writes_under_way or not tensor.numel():
             return False
+        if self.size <= _PAGE:
+            return _hash(self._read(tensor)) != self._digest
         start, end = self._whole_pages(*byte_range(tensor))
         if self._pages is not None:
             first = start // _PAGE
@@ -103,29 +110,39 @@ class Memory:
         data = self._read(tensor)
         if _hash(data) != self._digest:
             return True
-        if (end - start) * 2 <= self.size and self.size > _PAGE:
-            self._pages = _page_hashes(data)
+        if (end - start) * 2 <= self.size:
+            self._pages = _page_hashes(np.frombuffer(data, np.uint8))
         return False
 
-    def before_partial_write(self, tensors: list[torch.Tensor], writer: TraceWriter) -> Span | None:
+    def before_partial_write(
+        self, tensors: list[torch.Tensor], writer: TraceWriter | None
+    ) -> Span | None:
         """Keep the bytes that the write may change, if the storage is worth a patch."""
         if self.size < _SMALLEST_PATCHED and self._unwritten is False:
             return None
-        if self.buffer == NONE:
-            self.store(tensors[0], writer)
         starts, ends = zip(*map(byte_range, tensors), strict=True)
-        return min(starts), host_bytes(tensors[0], min(starts), max(ends)).copy()
+        start, end = min(starts), max(ends)
+        if writer is None and self._unwritten is False:  # then only their extent matters
+            return start, np.broadcast_to(np.uint8(0), end - start)
+        if writer and self.buffer == NONE:
+            self.store(tensors[0], writer)
+        return start, host_bytes(tensors[0], start, end).copy()
 
-    def store_change(self, tensor: torch.Tensor, before: Span, writer: TraceWriter) -> None:
+    def store_change(self, tensor: torch.Tensor, before: Span, writer: TraceWriter | None) -> None:
         start, old = before
         end = start + len(old)
-        patch = make_patch(old, host_bytes(tensor, start, end), start)
-        self._patched_bytes += len(patch) + _PATCH_OVERHEAD
-        if self._patched_bytes > self.size:
-            self.store(tensor, writer)
-            return
-        self.buffer = writer.patched_buffer(self.buffer, self.size, patch)
-        self._rehash(tensor, start, end)
+        self.has_content, self._sketched = True, None
+        if writer is None:
+            self.buffer = NONE
+        elif self.buffer == NONE or not old.flags.writeable:  # the old bytes were not kept
+            return self.store(tensor, writer)
+        else:
+            patch = make_patch(old, host_bytes(tensor, start, end), start)
+            self._patched_bytes += len(patch) + _PATCH_OVERHEAD
+            if self._patched_bytes > self.size:
+                return self.store(tensor, writer)
+            self.buffer = writer.patched_buffer(self.buffer, self.size, patch)
+        return self._rehash(tensor, start, end)
 
     def _rehash(self, tensor: torch.Tensor, start: int, end: int) -> None:
         if self._pages is None:
@@ -136,7 +153,28 @@ class Memory:
             self._pages[start // _PAGE : start // _PAGE + len(found)] = found
 
     def sketch(self, tensor: torch.Tensor, value: int, writer: TraceWriter, is_used: bool) -> None:
-        """Called for each sight of a value. Stored bytes need no sketch."""
+        """For each sight of a value whose bytes are not stored."""
+        views = self._sketched = self._sketched or SketchedViews()
+        if value in views.values or not tensor.numel():
+            return
+        extent = byte_range(tensor)
+        is_run = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        sketch = views.runs.get((tensor.dtype, extent)) if is_run else None
+        if sketch is None:
+            spans_all = extent == (0, self.size) and tensor.nbytes >= self.size
+            is_known = views.is_covered and (spans_all or tensor.nbytes > self.size)
+            if not is_used or is_known or self.state_of(tensor) != schema.INITIALISED:
+                return
+            sketch = self._sketch_of(tensor, is_whole=is_run and spans_all)
+            views.is_covered |= spans_all
+            if is_run:
+                views.runs[tensor.dtype, extent] = sketch
+        views.values.add(value)
+        writer.sketch(value, sketch)
+
+    def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Sketch:
+        is_hashed = is_whole and tensor.is_cpu and self._pages is None
+        return sketch_of(tensor, self._digest if is_hashed else None)
 
     def mark_written(self, tensor: torch.Tensor | None) -> None:
         """The tensor's elements are now initialised. None stands for the whole storage."""
@@ -189,5 +227,8 @@ class Memory:
     def _hash_whole(self, tensor: torch.Tensor) -> int:
         return _hash(self._read(tensor))
 
-    def _read(self, tensor: torch.Tensor) -> Bytes:
-        return host_bytes(tensor, 0, self.size) if self.size else np.empty(0, np.uint8)
+    def _read(self, tensor: torch.Tensor) -> Any:
+        """As a buffer of bytes."""
+        if tensor.is_cpu or not self.size:
+            return byte_array(self.size).from_address(tensor.untyped_storage().data_ptr())
+        return host_bytes(tensor, 0, self.size)

@@ -35,6 +35,7 @@ def is_mirrored(item: Any) -> bool:
 
 class Mirrors:
     def __init__(self) -> None:
+        self.exist = False
         self._mirrors = WeakIdKeyDictionary()
 
     def before(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class Mirrors:
             now: torch.Tensor = torch.ops.aten._to_copy.default(tensor, device=torch.device("cpu"))
         if type(now) is not torch.Tensor:  # it has no host form, and is recorded as skipped
             return tensor
-        now = now.detach()
+        now, self.exist = now.detach(), True
         mirror: _Mirror | None = self._mirrors.get(tensor)
         if mirror is None or (mirror.copy.shape, mirror.copy.dtype) != (now.shape, now.dtype):
             mirror = self._mirrors[tensor] = _Mirror(now.clone())

@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opdiff._capture.following import SELECTIONS
-from opdiff._capture.kernels import run_kernel
+from opdiff._capture.kernels import run_kernel, runs_plainly
 from opdiff._capture.mirrors import Mirrors
 from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
-from opdiff._capture.signatures import signature_of
+from opdiff._capture.signatures import Signature, signature_of
 
 ORDINARY = object()
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class QuietMode(TorchDispatchMode):
@@ -49,45 +50,55 @@ class RecordingMode(QuietMode):
         kwargs = kwargs or {}
         if is_tracing() or (signature := signature_of(func)) is None:
             return func(*args, **kwargs)
-        if not self.recorder.is_open:
-            return run_kernel(func, args, kwargs)
-        distributed = self.recorder.distributed
-        if types or distributed.is_in_use or signature.kind == "collective":
+        recorder, distributed = self.recorder, self.recorder.distributed
+        if recorder.is_open and (types or distributed.is_in_use or signature.kind == "collective"):
             result = distributed.dispatch(self, func, signature, types, args, kwargs)
             if result is not ORDINARY:
                 return result
-        arguments = signature.bind(args, kwargs)
-        if correction := self.recorder.correction:
-            corrected = correction.before(self.recorder.next_index, signature.name, arguments)
+        if types or self._mirrors.exist or recorder.intervenes or self.made is not None:
+            return self._dispatch_with_care(func, signature, args, kwargs)
+        call = recorder.begin(signature, kwargs, self.thread, self.scope, args)
+        try:
+            is_plain = runs_plainly(signature, args)
+            result = func(*args, **kwargs) if is_plain else run_kernel(func, args, kwargs)
+        except BaseException:
+            recorder.finish(call, None, raised=True)
+            raise
+        if call is not None:
+            is_tensor = type(result) is torch.Tensor
+            shown = result if is_tensor else self._mirrors.after(func, signature, {}, result)
+            recorder.finish(call, shown)
+        return result
+
+    def _dispatch_with_care(
+        self, func: Any, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """With subclasses, inside `opdiff.opaque`, or where an option changes what ops give."""
+        recorder, arguments = self.recorder, signature.bind(args, kwargs)
+        if recorder.correction and recorder.is_open:
+            corrected = recorder.correction.before(recorder.next_index, signature.name, arguments)
             if corrected is not arguments:
                 args, kwargs, arguments = (), corrected, corrected
-        shown = self._mirrors.before(arguments)
-        call = self.recorder.begin(signature, shown, self.thread, self.scope)
-        if call is None:
-            return run_kernel(func, args, kwargs)
+        call = recorder.begin(signature, self._mirrors.before(arguments), self.thread, self.scope)
         try:
-            synced = self.recorder.synced
-            result = (
-                synced.run(signature, func, args, kwargs)
-                if synced
-                else run_kernel(func, args, kwargs)
-            )
+            run = recorder.synced.run if recorder.synced else None
+            result = run(signature, func, args, kwargs) if run else run_kernel(func, args, kwargs)
         except BaseException:
-            self.recorder.finish(call, None, raised=True)
+            recorder.finish(call, None, raised=True)
             raise
-        self.recorder.finish(call, self._mirrors.after(func, signature, arguments, result))
+        recorder.finish(call, self._mirrors.after(func, signature, arguments, result))
         if self.made is not None:
             self.made += (
                 weakref.ref(t) for t in tree_leaves(result) if isinstance(t, torch.Tensor)
             )
-        if signature.name in SELECTIONS and self.scope is None and not signature.writes:
-            return self.recorder.follow(call, arguments, result)
+        if call and signature.name in SELECTIONS and self.scope is None and not signature.writes:
+            return recorder.follow(call, arguments, result)
         return result
 
 
 def is_tracing() -> bool:
     """Whether ops are running on fake tensors, to build a graph rather than to compute."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def _modes() -> list[Any]:

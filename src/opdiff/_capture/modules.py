@@ -83,6 +83,11 @@ class Modules:
         calls.append((id(module), root, path or OUTSIDE))
         return tensors
 
+    def children(self) -> list[str]:
+        """The paths just inside the outermost modules that have run."""
+        paths = (known.path.path.partition(".")[0] for known in self._known.values())
+        return list(filter(None, dict.fromkeys(paths)))
+
     def leave(self, module: nn.Module) -> ModulePath | None:
         """Returns the module's path if this ends an outermost call."""
         calls = self._running.calls

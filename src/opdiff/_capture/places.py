@@ -47,11 +47,22 @@ class Places:
         self._writer = writer
         self._modules = modules
         self._forward_sites = autograd.ForwardSites()
+        self._known: dict[tuple[Stack, ModulePath | None, int], Whereabouts] = {}
 
     def locate(self, thread: int, scope: Scope | None) -> Whereabouts:
         """Of the op that is being dispatched."""
         position, node = scope.position() if scope else None, autograd.running_node()
         stack = position.stack if position else self.stacks.current()
+        if node is not None or scope or stack.checkpoint is not None:
+            return self._work_out(thread, scope, position, node, stack)
+        where = self._known.get(key := (stack, self._modules.outside(0), thread))
+        if where is None or self.steps.has_ended or where.place.step != self.steps.current:
+            where = self._known[key] = self._work_out(thread, None, None, None, stack)
+        return where
+
+    def _work_out(
+        self, thread: int, scope: Scope | None, position: Position | None, node: Any, stack: Stack
+    ) -> Whereabouts:
         phase = _PHASE_OF_ACTIVITY.get(stack.activity, stack.activity)
         is_backward = node is not None and phase != "optimizer"
         phase = "backward" if is_backward else phase
@@ -76,11 +87,18 @@ class Places:
         return Whereabouts(place, site.checkpoint, leaf, stack.activity == "scaler step")
 
     def claim_nodes(
-        self, where: Whereabouts, name: str, inputs: list[torch.Tensor], written: list[int]
+        self,
+        where: Whereabouts,
+        index: int,
+        name: str,
+        inputs: list[torch.Tensor],
+        written: list[int],
     ) -> None:
-        """Make the op that is being recorded the forward op of the autograd nodes it made."""
+        """Make the op with this index the forward op of the autograd nodes that it made."""
+        if not written and self._forward_sites.has_nothing_to_claim():
+            return
         place = where.place
-        forward = self._writer.op_count if place.forward == NONE else place.forward
+        forward = index if place.forward == NONE else place.forward
         site = Site(place.root, place.module, place.site, forward, name, where.checkpoint)
         self._forward_sites.claim(site, inputs, written)
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -13,11 +12,15 @@ import torch
 import xxhash
 
 from opdiff._capture.distributed.dtensors import local_of
+from opdiff._capture.filters import Filter
 from opdiff._capture.following import FOLLOWED, Follower
+from opdiff._capture.forms import Form, Forms
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.places import Places, Scope, Whereabouts
+from opdiff._capture.sieve import Sieve
 from opdiff._capture.signatures import Signature
 from opdiff._capture.stacks import Stack
+from opdiff._capture.storing import Storing, warn
 from opdiff._capture.syncing import SyncedRandomness
 from opdiff._capture.values import PendingWrite, Values
 from opdiff._devices.backend import rng_fingerprint
@@ -25,7 +28,7 @@ from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
-from opdiff._trace.model import GRADIENT_OF, GRAPH_CALL, UNNAMED_LEAF
+from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
 from opdiff._trace.writer import Place, TraceWriter
 
 if TYPE_CHECKING:
@@ -38,13 +41,12 @@ class Call:
 
     signature: Signature
     where: Whereabouts
-    arguments: int
+    form: Form
     tensors: list[torch.Tensor]
     inputs: list[int]
-    written: list[int]
-    pending: list[PendingWrite]
-    random_source: tuple[torch.device, torch.Generator | None] | None
-    rng: int | None
+    pending: Sequence[PendingWrite] = ()
+    random_source: tuple[torch.device, torch.Generator | None] | None = None
+    rng: int | None = None
 
 
 class Correction(Protocol):
@@ -62,22 +64,23 @@ class Recorder:
 
     distributed: "Distributed"  # set with the hooks
 
-    def __init__(self, writer: TraceWriter, correction: Correction | None, level: str) -> None:
+    def __init__(self, writer: TraceWriter, storing: Storing, chosen: Filter) -> None:
         self.is_open = True
-        self.correction = correction
         self.failure: str | None = None
-        self.level = level
         self.graph_calls = 0
         self.expects_graphs = False
+        self.intervenes = False
+        self.correction: Correction | None = None
         self.synced: SyncedRandomness | None = None
         self.follower: Follower | None = None
         self.modules = Modules()
-        self._writer = writer
+        self._writer, self._storing = writer, storing
         self._lock = threading.RLock()
-        self._values = Values(writer, level)
+        self._forms = Forms(writer)
+        self._values = Values(writer, storing)
         self._places = Places(writer, self.modules)
+        self._sieve = Sieve(chosen, self._places.steps) if chosen != Filter() else None
         self._last_place: dict[int, Place] = {}
-        self._json: dict[str, int] = {}
         self._kernels: set[str] = set()
         self._environment: dict[str, Any] = {}
         self._switches: dict[str, Any] = {}
@@ -86,18 +89,46 @@ class Recorder:
     def next_index(self) -> int:
         return self._writer.op_count
 
-    def begin(
-        self, signature: Signature, arguments: dict[str, Any], thread: int, scope: Scope | None
-    ) -> Call | None:
-        with self._bookkeeping():
-            if self.is_open:
-                return self._begin(signature, arguments, thread, scope)
-        return None
+    @property
+    def level(self) -> str:
+        return self._storing.level
 
-    def finish(self, call: Call, result: Any, *, raised: bool = False) -> None:
+    def begin(
+        self,
+        signature: Signature,
+        kwargs: dict[str, Any],
+        thread: int,
+        scope: Scope | None,
+        args: tuple[Any, ...] = (),
+    ) -> Call | None:
+        """None for an op that gets no record. Neither this nor `finish` uses `_bookkeeping`,
+        which would take a tenth of their time."""
+        if self._sieve and scope is None and self._sieve.rules_out_step():
+            return self._leave_out(signature)
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                return self._begin(signature, args, kwargs, thread, scope) if self.is_open else None
+            except BaseException as error:
+                self._stop(error)
+                return None
+
+    def finish(self, call: Call | None, result: Any, *, raised: bool = False) -> None:
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                if call is not None and self.is_open:
+                    self._finish(call, result, raised)
+            except BaseException as error:
+                self._stop(error)
+
+    def admits_graph(self) -> bool:
+        """A call of a compiled graph is recorded whole, if its step is."""
+        if self._sieve is None:
+            return True
         with self._bookkeeping():
-            if self.is_open:
-                self._finish(call, result, raised)
+            if self._sieve.admits_step(self._places.steps.admit("forward")):
+                return True
+        self.graph_calls += 1
+        return False
 
     def finish_opaque(self, call: Call, made: list[torch.Tensor]) -> None:
         """`made` are the tensors that ops gave while the code ran, which it may have filled."""
@@ -110,7 +141,7 @@ class Recorder:
             outputs = [values.observe(tensor, place, is_new=True) for tensor in results]
             returned = encode(results[0] if len(results) == 1 else results, [])
             pairs = [[at, position] for position, at in enumerate(written)]
-            self._write(call, {"returned": returned, "written": pairs}, outputs, False)
+            self._write(call, self._forms.outcome(returned, pairs), outputs, False)
 
     def follow(self, call: Call, arguments: dict[str, Any], result: Any) -> Any:
         """What the program gets from an op that has just made a choice."""
@@ -136,6 +167,7 @@ class Recorder:
             if self.is_open:
                 self._places.steps.end()
                 self._writer.flush()
+                self._mind_the_limit()
 
     def note(self, topic: str, content: dict[str, Any]) -> None:
         with self._bookkeeping():
@@ -152,6 +184,8 @@ class Recorder:
         with self._bookkeeping(), torch._C._DisableTorchDispatch():
             if self.is_open and (place := self._last_place.get(thread)):
                 for path, tensor in named_tensors(name, outputs):
+                    if self._sieve and not self._values.is_recorded(tensor):
+                        continue
                     value = self._values.read(tensor, place)
                     self._writer.result(path, self._writer.string(root), value, thread)
 
@@ -170,11 +204,12 @@ class Recorder:
                 return schema.NONE
             self.graph_calls += name == GRAPH_CALL
             signature = Signature(name, kind="compiled", may_draw=False)
-            call = self._begin(signature, arguments, thread, scope)
+            call = self._begin(signature, (), arguments, thread, scope)
+            assert call is not None
             old = set(map(id, kept))
             place = call.where.place
             outputs = [self._values.observe(t, place, is_new=id(t) not in old) for t in results]
-            self._write(call, {"returned": encode(results, []), "written": []}, outputs, False)
+            self._write(call, self._forms.outcome(encode(results, []), []), outputs, False)
             return self._writer.op_count - 1
 
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
@@ -214,6 +249,8 @@ class Recorder:
                 self._note_environment()
                 if self.follower:
                     self._writer.note("remark", {"text": self.follower.summary()})
+                if self._sieve:
+                    error = error or self._note_filtered(self._sieve)
                 self._writer.finish(error)
                 self.is_open = False
 
@@ -224,117 +261,120 @@ class Recorder:
 
     @contextlib.contextmanager
     def _bookkeeping(self) -> Iterator[None]:
-        """A failure here may leave half a record, so the trace stops at its last whole block."""
         with self._lock, torch._C.DisableTorchFunction():
             try:
                 yield
             except BaseException as error:
-                self.is_open = False
-                self._writer.abandon()
-                if not isinstance(error, OSError):
-                    self.failure = f"{type(error).__name__} was raised while an op was being stored"
-                    raise
-                self.failure = error.strerror or str(error)
-                warnings.warn(
-                    f"opdiff stopped recording: {self.failure}. The finished steps are readable.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+                self._stop(error)
+
+    def _stop(self, error: BaseException) -> None:
+        """A failure may leave half a record, so the trace stops at its last whole block."""
+        self.is_open = False
+        self._writer.abandon()
+        if not isinstance(error, OSError):
+            self.failure = f"{type(error).__name__} was raised while an op was being stored"
+            raise error
+        self.failure = error.strerror or str(error)
+        warn(f"stopped recording: {self.failure}. The finished steps are readable.")
 
     def _begin(
-        self, signature: Signature, arguments: dict[str, Any], thread: int, scope: Scope | None
-    ) -> Call:
+        self,
+        signature: Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        thread: int,
+        scope: Scope | None,
+    ) -> Call | None:
         if not self._environment:
             self._note_environment()
         where = self._places.locate(thread, scope)
+        if self._sieve and scope is None and not self._admits(self._sieve, signature, where):
+            return self._leave_out(signature)
         place = self._last_place[thread] = where.place
-        tensors: list[torch.Tensor] = []
-        written: list[int] = []
-        encoded = {}
-        written_names = signature.written_names(arguments)
-        for name, argument in arguments.items():
-            first = len(tensors)
-            encoded[name] = encode(argument, tensors)
-            if name in written_names:
-                written += range(first, len(tensors))
-        inputs = [self._values.read(t, place, for_view=signature.views) for t in tensors]
-        if (switches := switched_on(signature.name, tensors)).keys() - self._switches.keys():
+        form, tensors = self._forms.of(signature, args, kwargs)
+        read, views = self._values.read, signature.views
+        call = Call(signature, where, form, tensors, [read(t, place, views) for t in tensors])
+        if form.written:
+            written = [tensors[at] for at in form.written]
+            call.pending = self._values.prepare(written, signature.scatters)
+        if signature.may_draw:
+            call.random_source = _random_source(signature.bind(args, kwargs), tensors)
+            call.rng = rng_fingerprint(*call.random_source)
+        switches = switched_on(signature.name, tensors)
+        if switches and switches.keys() - self._switches.keys():
             self._switches |= switches
             self._writer.note("environment", switches)
-        random_source = _random_source(arguments, tensors) if signature.may_draw else None
-        return Call(
-            signature=signature,
-            where=where,
-            arguments=self._intern(encoded),
-            tensors=tensors,
-            inputs=inputs,
-            written=written,
-            pending=self._values.prepare([tensors[at] for at in written], signature.scatters),
-            random_source=random_source,
-            rng=rng_fingerprint(*random_source) if random_source else None,
-        )
+        return call
+
+    def _admits(self, sieve: Sieve, signature: Signature, where: Whereabouts) -> bool:
+        """An op that is left out still gives its backward ops their place, and may end a step."""
+        place = where.place
+        module, phase = self._writer.text(place.module), schema.PHASES[place.phase]
+        if sieve.admits(place.step, module, signature.name, phase):
+            return True
+        if signature.kind != "collective":
+            self._places.claim_nodes(where, schema.NONE, signature.name, [], [])
+        if where.ends_step:
+            self.end_step()
+        return False
+
+    def _leave_out(self, signature: Signature) -> None:
+        assert self._sieve is not None
+        self._sieve.left_out += not signature.views
+        self._values.filtered_at = self._writer.op_count
 
     def _finish(self, call: Call, result: Any, raised: bool) -> None:
-        signature, place = call.signature, call.where.place
-        tensors, outcome = _outcome(call, result)
+        signature, place, values = call.signature, call.where.place, self._values
+        tensors, outcome = self._forms.outputs(call.form, call.tensors, result)
         if self.correction and not raised:
             self.correction.after(tensors)
-        if signature.views and self._values.shows_outside_write(call.tensors, tensors):
-            call.inputs = [self._values.read(tensor, place) for tensor in call.tensors]
+        allocates, views = signature.allocates, signature.views
+        if views and values.shows_outside_write(call.tensors, tensors):
+            call.inputs = [values.read(tensor, place) for tensor in call.tensors]
         for write in call.pending:
-            self._values.commit(write, place, signature.scatters)
-        outputs = [
-            self._values.output(t, place, allocates=signature.allocates, views=signature.views)
-            for t in tensors
-        ]
+            values.commit(write, place, signature.scatters)
+        outputs = [values.output(tensor, place, allocates, views) for tensor in tensors]
         self._write(call, outcome, outputs, raised)
 
-    def _write(self, call: Call, outcome: dict[str, Any], outputs: list[int], raised: bool) -> None:
-        signature, place, writer = call.signature, call.where.place, self._writer
+    def _write(self, call: Call, outcome: int, outputs: list[int], raised: bool) -> None:
+        signature, where, form, writer = call.signature, call.where, call.form, self._writer
         if signature.kind != "collective":  # recorded later, perhaps inside another op
-            self._places.claim_nodes(call.where, signature.name, call.tensors, call.written)
-        identity = writer.string(signature.name), writer.string(signature.overload)
-        writer.op(
-            (*identity, schema.KINDS.index(signature.kind)),
-            place,
-            call.arguments,
-            self._intern(outcome),
-            call.inputs,
-            outputs,
-            schema.RAISED * raised | schema.DREW_RANDOM * _drew_random(call),
-            call.rng or 0,
-        )
-        if call.where.leaf is not None and outputs:
-            name = GRADIENT_OF + (self._values.label_of(local_of(call.where.leaf)) or UNNAMED_LEAF)
-            writer.result(name, place.root, outputs[0], place.thread)
-        if call.where.ends_step:
+            index = writer.op_count
+            self._places.claim_nodes(where, index, signature.name, call.tensors, form.written)
+        flags = schema.RAISED if raised else 0
+        if signature.may_draw and _drew_random(call):
+            flags |= schema.DREW_RANDOM
+        row = where.place, form.arguments, outcome, call.inputs, outputs, flags, call.rng or 0
+        ended_a_block = writer.op(form.identity, *row)
+        if self._storing.zoom and signature.name != GRAPH_BUFFER:
+            self._storing.count_op()
+        if where.leaf is not None and outputs:
+            name = GRADIENT_OF + (self._values.label_of(local_of(where.leaf)) or UNNAMED_LEAF)
+            writer.result(name, where.place.root, outputs[0], where.place.thread)
+        if where.ends_step:
             self.end_step()
+        elif ended_a_block:
+            self._mind_the_limit()
 
-    def _intern(self, data: Any) -> int:
-        key = repr(data)  # several times quicker than making the JSON
-        if (number := self._json.get(key)) is None:
-            number = self._json[key] = self._writer.json(data)
-        return number
+    def _mind_the_limit(self) -> None:
+        if self._storing.is_exhausted():
+            self.close(f"it reached {self._storing.limit}")
+            warn(f"stopped recording at {self._storing.limit}. The program runs on.")
+
+    def _note_filtered(self, sieve: Sieve) -> str | None:
+        """Returns why the trace is empty, if that is a surprise."""
+        self._writer.note("filtered", {"ops": sieve.left_out})
+        if self._writer.op_count or not sieve.wants_rank:
+            return None
+        why = sieve.why_empty(self.modules.children())
+        warn(f"nothing was recorded, since {why}.")
+        return why
 
     def _note_environment(self) -> None:
         """At the first op and again at the end, since a script sets its flags as it goes."""
         if (environment := describe_environment()) != self._environment:
             self._environment = environment
             self._writer.note("environment", environment)
-
-
-def _outcome(call: Call, result: Any) -> tuple[list[torch.Tensor], dict[str, Any]]:
-    """The outputs: what the op returned, then any other argument that it wrote."""
-    tensors: list[torch.Tensor] = []
-    returned = encode(result, tensors)
-    position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
-    written = []
-    for at in call.written:
-        if id(call.tensors[at]) not in position_of:
-            position_of[id(call.tensors[at])] = len(tensors)
-            tensors.append(call.tensors[at])
-        written.append([at, position_of[id(call.tensors[at])]])
-    return tensors, {"returned": returned, "written": written}
 
 
 def _random_source(

@@ -8,9 +8,12 @@ from types import TracebackType
 from typing import Self
 
 from opdiff._capture.distributed.launch import own_file, own_trace, rank_note
+from opdiff._capture.extent import Extent
+from opdiff._capture.filters import Filter, GivenNames, GivenNumbers
 from opdiff._capture.following import Follower
 from opdiff._capture.hooks import attached
 from opdiff._capture.recorder import Correction, Recorder
+from opdiff._capture.storing import Storing
 from opdiff._capture.syncing import SyncedRandomness
 from opdiff._errors import OpdiffError
 from opdiff._trace.writer import TraceWriter
@@ -27,12 +30,15 @@ class Recording:
         path: Path,
         overwrite: bool,
         correction: Correction | None = None,
-        level: str = "full",
+        level: str | Extent = "full",
         sync_rng: bool = False,
         follow: Path | None = None,
     ) -> None:
         self.path = path
-        self._level, self._sync_rng, self._follow = level, sync_rng, follow
+        self._extent = level if isinstance(level, Extent) else Extent(level)
+        self._sync_rng, self._follow = sync_rng, follow
+        if follow and self._extent.chosen != Filter():
+            raise OpdiffError("Following a trace's choices needs every op, so it takes no filter.")
         self._overwrite = overwrite
         self._correction = correction
         self._recorder: Recorder | None = None
@@ -45,18 +51,30 @@ class Recording:
                     f"Cannot record to {self.path}: a recording to {Recording._active.path} is "
                     "already active, and only one can be at a time."
                 )
-            follower = Follower(self._follow) if self._follow else None  # before a file is made
-            writer = TraceWriter(self.path, self._overwrite, self._level)
-            recorder = self._recorder = Recorder(writer, self._correction, self._level)
-            recorder.follower = follower
-            if rank := rank_note():
-                recorder.note("rank", rank)
-            if self._sync_rng:
-                recorder.note("environment", {"sync_rng": True})
-                recorder.synced = SyncedRandomness(lambda t: recorder.note("remark", {"text": t}))
+            self._recorder = self._start()
             self._hooks.enter_context(attached(self._recorder))
             Recording._active = self
         return self
+
+    def _start(self) -> Recorder:
+        follower = Follower(self._follow) if self._follow else None  # before a file is made
+        extent = self._extent
+        writer = TraceWriter(self.path, self._overwrite, extent.level)
+        storing = Storing(writer, self.path, extent.level, extent.max_size, extent.zoom)
+        recorder = Recorder(writer, storing, extent.chosen)
+        recorder.correction, recorder.follower = self._correction, follower
+        recorder.intervenes = bool(self._correction or follower or self._sync_rng)
+        if chosen := extent.chosen.to_dict():
+            recorder.note("environment", {"filter": chosen})
+        if extent.zoom:
+            recorder.note("zoom", {"ops": str(extent.zoom)})
+        if self._sync_rng:
+            recorder.note("environment", {"sync_rng": True})
+            recorder.synced = SyncedRandomness(lambda t: recorder.note("remark", {"text": t}))
+        if rank := rank_note():
+            recorder.note("rank", rank)
+            recorder.end_step()  # ends none yet, but a killed rank's file then says whose it is
+        return recorder
 
     def __exit__(
         self,
@@ -108,11 +126,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_the_trace_to_the_parent)
 
 
-def check_level(level: str) -> None:
-    if level not in ("full", "sketch"):
-        raise OpdiffError(f"Unknown level {level!r}. Use 'full' or 'sketch'.")
-
-
 def record(
     path: str | os.PathLike[str],
     level: str = "full",
@@ -120,6 +133,13 @@ def record(
     overwrite: bool = False,
     *,
     follow: str | os.PathLike[str] | None = None,
+    steps: GivenNumbers = None,
+    modules: GivenNames = None,
+    ops: GivenNames = None,
+    phases: GivenNames = None,
+    ranks: GivenNumbers = None,
+    max_size: int | str | None = None,
+    zoom: GivenNumbers = None,
 ) -> Recording:
     """Record every op that runs inside the `with` block, and its tensors, into one HDF5 file.
 
@@ -131,12 +151,20 @@ def record(
         sync_rng: seed torch with 0, and draw the same random numbers on any device and dtype.
         overwrite: replace `path` if it exists.
         follow: a trace whose choices (argmax, top-k, sampling) the program is to get as its own.
+        steps: record only these, such as `3`, `range(10, 13)` or `"100-"`.
+        modules: record only ops inside these, by path or pattern, such as `"blocks.*.mlp"`.
+        ops: record only these, by name or pattern, such as `["gelu", "*norm*"]`.
+        phases: record only these of "forward", "backward" and "optimizer".
+        ranks: record only on these, given as `steps` are.
+        max_size: bytes, or text such as `"20GB"`. Near it, tensors are only sketched, and at it
+            the recording ends. The default is half of the free space, shared among the ranks.
+        zoom: sketch every op, but store the tensors of these. A report gives their numbers.
 
     Example:
         with opdiff.record("run.h5"):
             model(x).sum().backward()
     """
-    check_level(level)
+    extent = Extent.parse(level, Filter.parse(steps, modules, ops, phases, ranks), max_size, zoom)
     followed = None if follow is None else own_trace(Path(follow))
     own = own_file(Path(path), overwrite, may_be_own=True)
-    return Recording(own, overwrite, None, level, sync_rng, followed)
+    return Recording(own, overwrite, None, extent, sync_rng, followed)

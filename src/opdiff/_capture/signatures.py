@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from opdiff._ops import collectives, tables
+from opdiff._ops.products import PRODUCTS
 from opdiff._ops.traits import functional_name
 
 _ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
 _TRAINING_FLAGS = ("training", "use_input_stats")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Signature:
     name: str
     overload: str = "default"
@@ -26,6 +27,7 @@ class Signature:
     scatters: bool = False
     seeded: bool = False
     may_draw: bool = True
+    is_self_contained: bool = False  # on real numbers, its kernel needs no dispatch key above it
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, in the schema's order, with defaults filled in."""
@@ -78,4 +80,6 @@ def signature_of(func: Any) -> Signature | None:
         scatters=functional_name(name) in tables.SCATTERS,
         seeded=seeded,
         may_draw=seeded or func.namespace != "aten",
+        is_self_contained=func.namespace == "aten"
+        and (func.is_view or torch.Tag.pointwise in func.tags or name in PRODUCTS),
     )

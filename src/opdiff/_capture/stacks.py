@@ -50,7 +50,7 @@ def _activity(frame: Frame) -> str | None:
     return _ACTIVITIES.get((frame.file, frame.function))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Stack:
     """`checkpoint` is the stack of the innermost `checkpoint` call, if the op is inside one."""
 
@@ -73,10 +73,13 @@ class Stacks:
         self._files: dict[tuple[str, Path | None], tuple[str, str | None]] = {}
 
     def current(self) -> Stack:
+        """Called from `Places.locate`, under two more frames of the recorder's."""
         key: list[int] = []
-        frame: FrameType | None = sys._getframe(1)
+        add = key.append
+        frame: FrameType | None = sys._getframe(4)
         while frame is not None:
-            key += id(frame.f_code), frame.f_lasti
+            add(id(frame.f_code))
+            add(frame.f_lasti)
             frame = frame.f_back
         if (stack := self._known.get(whole := tuple(key))) is None:
             stack = self._known[whole] = self.at(sys._getframe(1))

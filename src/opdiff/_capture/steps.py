@@ -10,18 +10,18 @@ class Steps:
 
     def __init__(self) -> None:
         self.current = 0
-        self._has_ops = False
-        self._ended = False
+        self.has_ops = False
+        self.has_ended = False
 
     def end(self) -> None:
-        self._ended = self._has_ops
+        self.has_ended = self.has_ops
 
     def admit(self, phase: str) -> int:
         """The step of the next op."""
-        if self._ended and phase != "optimizer":
+        if self.has_ended and phase != "optimizer":
             self.current += 1
-            self._ended = False
-        self._has_ops = True
+            self.has_ended = False
+        self.has_ops = True
         return self.current
 
 

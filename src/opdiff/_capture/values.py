@@ -1,6 +1,5 @@
 """Gives each tensor that an op reads or writes a row in the values table."""
 
-import functools
 import itertools
 import weakref
 from collections import defaultdict
@@ -9,17 +8,19 @@ from typing import Any
 
 import torch
 
-from opdiff._capture.memory import Memory, Seen, Span, byte_range
-from opdiff._capture.sketching import SketchedMemory
+from opdiff._capture.accelerated import DeviceMemory
+from opdiff._capture.memory import Geometry, Memory, Span, byte_range
+from opdiff._capture.storing import Storing
 from opdiff._devices.backend import describe_device, is_being_captured
 from opdiff._trace import Layout, schema
-from opdiff._trace.schema import NONE
-from opdiff._trace.sketches import LARGEST_WHOLE
+from opdiff._trace.model import span
+from opdiff._trace.schema import FROM_FILTERED_OPS, NONE
 from opdiff._trace.writer import Place, TraceWriter
 
 OPAQUE_WRITE = "opdiff.opaque_write"
 # A view reads no elements, so it is not worth hashing more than this to check its input.
 _LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def skip_reason(tensor: torch.Tensor) -> str | None:
@@ -41,13 +42,16 @@ def skip_reason(tensor: torch.Tensor) -> str | None:
     return "graph capture" if is_being_captured(tensor) else None
 
 
-@dataclass(slots=True)
-class _Entry:
-    """What is known of a live storage."""
+class _Entry(weakref.ref[torch.UntypedStorage]):
+    """What is known of a live storage, whose Python object lives exactly as long as it does."""
 
-    reference: Any
-    memory: Memory | None = None
-    label: str = ""
+    __slots__ = "key", "label", "memory"
+    key: int
+    label: str
+    memory: Memory | None
+
+
+_Sight = tuple[_Entry, int, Geometry]  # a tensor's storage, that one's size, and its place there
 
 
 @dataclass(slots=True)
@@ -66,12 +70,15 @@ class PendingWrite:
 
 
 class Values:
-    def __init__(self, writer: TraceWriter, level: str) -> None:
+    def __init__(self, writer: TraceWriter, storing: Storing) -> None:
+        self.filtered_at = NONE  # the number of recorded ops when one was last filtered out
         self._writer = writer
-        self._level = level
-        self._entries: dict[int, _Entry] = {}
+        self._storing = storing
+        entries = self._entries = dict[int, _Entry]()
+        self._forget = lambda entry: entries.pop(entry.key, None)
         self._serials = itertools.count()
         self._layouts: dict[tuple[Any, ...], int] = {}
+        self._host_layouts: dict[tuple[Any, ...], tuple[int, int, int]] = {}
         self._devices: set[torch.device] = set()
 
     def label(self, tensor: torch.Tensor, name: str) -> None:
@@ -82,19 +89,28 @@ class Values:
     def label_of(self, tensor: torch.Tensor) -> str:
         return "" if skip_reason(tensor) else self._entry(tensor).label
 
-    def read(self, tensor: torch.Tensor, place: Place, *, for_view: bool = False) -> int:
-        """The value that the tensor has now."""
-        if reason := skip_reason(tensor):
-            return self._skipped(tensor, reason, NONE)
-        memory, is_used = self._entry(tensor).memory, not for_view
+    def is_recorded(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded op gave the tensor the elements that it has now."""
+        memory = None if skip_reason(tensor) else self._entry(tensor).memory
         if memory is None or memory.size != tensor.untyped_storage().nbytes():
-            memory, is_used = self._adopt(tensor, None), True
-            memory.store(tensor, self._writer)
-        elif for_view and memory.size > _LARGEST_CHECKED_FOR_A_VIEW:
+            return False
+        return memory.writer != NONE and not memory.has_changed(tensor)
+
+    def read(self, tensor: torch.Tensor, place: Place, for_view: bool = False) -> int:
+        """The value that the tensor has now."""
+        if isinstance(sight := self._sight(tensor), str):
+            return self._skipped(tensor, sight, NONE)
+        entry, size, geometry = sight
+        memory, is_used = entry.memory, not for_view
+        if memory is None or memory.size != size:
+            memory, is_used = self._adopt_outside_data(tensor, place), True
+        elif for_view and size > _LARGEST_CHECKED_FOR_A_VIEW:
             pass
         elif memory.has_changed(tensor):
             memory, is_used = self._changed_from_outside(tensor, memory, place), True
-        return self._sketched(tensor, memory, NONE, is_used)
+        elif memory.buffer == NONE and is_used and memory.has_content and self._storing.keeps(size):
+            memory.store_after_all(tensor, self._writer)
+        return self._value(tensor, entry, geometry, NONE, is_used)
 
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
         """Checks just the viewed part of a large storage, where an outside write is likely."""
@@ -120,7 +136,7 @@ class Values:
             parts = [tensor for tensor in tensors if tensor.numel()]
             before = None
             if memory and parts and (scatters or not any(map(memory.covered_by, parts))):
-                before = memory.before_partial_write(parts, self._writer)
+                before = memory.before_partial_write(parts, self._keeper(memory))
             if memory:
                 memory.writes_under_way += 1
             pending.append(PendingWrite(tensors, memory, before))
@@ -139,33 +155,37 @@ class Values:
             memory, before = self._adopt(tensor, place), None
         memory.writer, memory.values = self._writer.op_count, {}
         if before is None:
-            memory.store(tensor, self._writer)
+            memory.store(tensor, self._keeper(memory))
         else:
-            memory.store_change(tensor, before, self._writer)
+            memory.store_change(tensor, before, self._keeper(memory))
         if scatters and before is not None:
             memory.mark_changed(tensor, before)
         else:
             for written in write.tensors:
                 memory.mark_written(written)
 
-    def output(self, tensor: torch.Tensor, place: Place, *, allocates: bool, views: bool) -> int:
+    def output(self, tensor: torch.Tensor, place: Place, allocates: bool, views: bool) -> int:
         """The value of an output of the op now being recorded."""
         index = self._writer.op_count
-        if reason := skip_reason(tensor):
-            return self._skipped(tensor, reason, index, wrote=not views)
-        memory = previous = self._entry(tensor).memory
-        if memory is None or memory.size != tensor.untyped_storage().nbytes():
-            # A view of unknown memory, as `set_` makes of a DataLoader's batch, is outside data.
-            outside = views and not allocates
-            memory = self._adopt(tensor, None if outside else place)
-            memory.writer = NONE if outside else index
+        if isinstance(sight := self._sight(tensor), str):
+            return self._skipped(tensor, sight, index, wrote=not views)
+        entry, size, geometry = sight
+        previous = entry.memory
+        if previous is not None and previous.size == size:
+            pass
+        elif views and not allocates:  # as `set_` makes of a DataLoader's batch
+            self._adopt_outside_data(tensor, place)
+        else:
+            kind = Memory if tensor.is_cpu else DeviceMemory
+            memory = entry.memory = kind(next(self._serials), size, place)
+            memory.writer = index
             if allocates and not (previous and previous.has_content):
                 memory.allocate(tensor)
             else:
-                memory.store(tensor, self._writer)
+                memory.store(tensor, self._writer if self._storing.keeps(size) else None)
                 if allocates and previous:
                     memory.mark_grown(previous)
-        return self._sketched(tensor, memory, index, is_used=not (views or allocates))
+        return self._value(tensor, entry, geometry, index, not (views or allocates))
 
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         """Let a copy of a whole storage, which has just been read, count as that storage."""
@@ -182,8 +202,8 @@ class Values:
         if memory is None or is_resized or (is_new and memory.writer != index):
             memory = self._adopt(tensor, place)
             memory.writer = index
-            memory.store(tensor, self._writer)
-        return self._sketched(tensor, memory, index, is_used=True)
+            memory.store(tensor, self._keeper(memory))
+        return self._current(tensor, index, is_used=True)
 
     def filled_from_outside(
         self, inputs: list[torch.Tensor], made: list[torch.Tensor]
@@ -208,17 +228,15 @@ class Values:
 
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
-        if memory.origin is None and memory.writer == NONE:
-            memory = self._adopt(tensor, None)
-            memory.store(tensor, self._writer)
-            return memory
+        if memory.writer < self.filtered_at or (memory.origin is None and memory.writer == NONE):
+            return self._adopt_outside_data(tensor, place)
         whole = tensor
         if not memory.covered_by(tensor):
             whole = tensor.detach().as_strided((memory.size // tensor.element_size(),), (1,), 0)
         writer = self._writer
-        before = self._value(whole, memory, NONE)
+        before = self._current(whole, NONE, is_used=False)
         memory.writer, memory.values = writer.op_count, {}
-        memory.store(tensor, writer)
+        memory.store(tensor, self._keeper(memory))
         memory.mark_written(None)
         writer.op(
             (writer.string(OPAQUE_WRITE), writer.string("default"), schema.KINDS.index("opaque")),
@@ -226,52 +244,87 @@ class Values:
             writer.json({"self": {"tensor": 0}}),
             writer.json({"returned": {"tensor": 0}, "written": [[0, 0]]}),
             [before],
-            [self._sketched(whole, memory, writer.op_count, is_used=True)],
+            [self._current(whole, writer.op_count, is_used=True)],
         )
         return memory
 
+    def _sight(self, tensor: torch.Tensor) -> _Sight | str:
+        """Or why the tensor is skipped. An ordinary one on the CPU needs few questions."""
+        if type(tensor) in _PLAIN and tensor.is_cpu:
+            try:
+                storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+                layout, reach, item = self._host_layouts[
+                    tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+                ]
+                size = storage.nbytes()
+                if storage.data_ptr() and (offset + reach) * item <= size:
+                    entry = self._entries.get(id(storage)) or self._new_entry(storage)
+                    return entry, size, (layout, offset)  # type: ignore[return-value]
+            except (KeyError, RuntimeError):
+                pass
+        if reason := skip_reason(tensor):
+            return reason
+        return self._entry(tensor), tensor.untyped_storage().nbytes(), self._geometry(tensor)
+
     def _entry(self, tensor: torch.Tensor) -> _Entry:
         storage = tensor.untyped_storage()
-        key = storage._cdata
-        if (entry := self._entries.get(key)) is None:
-            # torch keeps this Python object alive for exactly as long as the storage itself.
-            forget = functools.partial(self._entries.pop, key)
-            entry = self._entries[key] = _Entry(weakref.ref(storage, forget))
+        return self._entries.get(id(storage)) or self._new_entry(storage)
+
+    def _new_entry(self, storage: torch.UntypedStorage) -> _Entry:
+        entry = self._entries[id(storage)] = _Entry(storage, self._forget)
+        entry.key, entry.label, entry.memory = id(storage), "", None
         return entry
 
+    def _keeper(self, memory: Memory) -> TraceWriter | None:
+        return self._writer if self._storing.keeps(memory.size) else None
+
     def _adopt(self, tensor: torch.Tensor, origin: Place | None) -> Memory:
-        size = tensor.untyped_storage().nbytes()
-        kind = SketchedMemory if self._level == "sketch" and size > LARGEST_WHOLE else Memory
+        kind, size = Memory if tensor.is_cpu else DeviceMemory, tensor.untyped_storage().nbytes()
         memory = self._entry(tensor).memory = kind(next(self._serials), size, origin)
         return memory
 
-    def _sketched(self, tensor: torch.Tensor, memory: Memory, producer: int, is_used: bool) -> int:
+    def _adopt_outside_data(self, tensor: torch.Tensor, place: Place) -> Memory:
+        memory = self._adopt(tensor, None)
+        memory.store(tensor, self._keeper(memory))
+        if self.filtered_at != NONE and (place.step or not self._entry(tensor).label):
+            memory.follows_filtered_ops = True
+        return memory
+
+    def _current(self, tensor: torch.Tensor, producer: int, *, is_used: bool) -> int:
+        return self._value(tensor, self._entry(tensor), self._geometry(tensor), producer, is_used)
+
+    def _value(
+        self, tensor: torch.Tensor, entry: _Entry, geometry: Geometry, producer: int, is_used: bool
+    ) -> int:
         """The value of a tensor whose memory is as it was last seen."""
-        value = self._value(tensor, memory, producer)
-        memory.sketch(tensor, value, self._writer, is_used)
-        return value
-
-    def _value(self, tensor: torch.Tensor, memory: Memory, producer: int) -> int:
-        geometry = self._layout(tensor), int(tensor.storage_offset())
-        seen, name = memory.values.get(geometry), self._entry(tensor).label
-        if seen is None or seen.label != name:  # a weight is named when its module runs
-            producer = seen.producer if seen else producer
+        memory, name, writer = entry.memory, entry.label, self._writer
+        assert memory is not None
+        seen = memory.values.get(geometry)
+        if seen is None or seen[2] != name:  # a weight is named when its module runs
+            producer, shown = seen[1] if seen else producer, name
+            if memory.follows_filtered_ops and memory.writer == NONE:
+                shown = f"{name or 'a tensor'}{FROM_FILTERED_OPS}"
+            label = writer.string(shown) if shown else 0
             where = memory.buffer, memory.serial, memory.writer, producer
-            label = self._writer.string(name)
-            serial = self._writer.value(*geometry, *where, label, memory.state_of(tensor))
-            seen = memory.values[geometry] = Seen(serial, producer, name)
-        return seen.serial
+            serial = writer.value(*geometry, *where, label, memory.state_of(tensor))
+            seen = memory.values[geometry] = serial, producer, name
+        if memory.buffer == NONE and memory.has_content:
+            memory.sketch(tensor, seen[0], writer, is_used)
+        return seen[0]
 
-    def _layout(self, tensor: torch.Tensor) -> int:
+    def _geometry(self, tensor: torch.Tensor) -> Geometry:
         dtype, shape, strides, device = tensor.dtype, tensor.size(), tensor.stride(), tensor.device
         flags = tensor.is_conj(), tensor.is_neg()
         if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
             layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
             number = self._layouts[key] = self._writer.layout(layout)
+            if tensor.is_cpu:
+                reach = span(shape, strides)
+                self._host_layouts[dtype, shape, strides, *flags] = number, reach, dtype.itemsize
             if device not in self._devices:
                 self._devices.add(device)
                 self._writer.note("environment", {f"device {device}": describe_device(device)})
-        return number
+        return number, int(tensor.storage_offset())
 
     def _skipped(
         self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False

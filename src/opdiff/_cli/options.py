@@ -63,3 +63,28 @@ Imports = Annotated[
         help="Import this first, to register ops or a device. May be repeated.",
     ),
 ]
+
+Steps = Annotated[
+    str | None,
+    Option(metavar="N-M", help="Only these steps: 3, 10-12 or 100-."),
+]
+Modules = Annotated[
+    list[str] | None,
+    Option(metavar="PATHS", help="Only ops in these modules: 'blocks.*.mlp'."),
+]
+Ops = Annotated[
+    list[str] | None,
+    Option(metavar="NAMES", help="Only these ops: 'gelu,*norm*'."),
+]
+Phases = Annotated[
+    list[str] | None,
+    Option(metavar="NAMES", help="Only forward, backward or optimizer."),
+]
+Ranks = Annotated[str | None, Option(metavar="N-M", help="Only these ranks.")]
+MaxSize = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="Such as 20GB. Near it, a trace falls back to sketches. Default: half the free space.",
+    ),
+]

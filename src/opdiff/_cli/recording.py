@@ -39,6 +39,19 @@ def record(
     level: Annotated[
         str, Option(metavar="full|sketch", help="Store every tensor, or a small sketch of each.")
     ] = "full",
+    steps: options.Steps = None,
+    modules: options.Modules = None,
+    ops: options.Ops = None,
+    phases: options.Phases = None,
+    ranks: options.Ranks = None,
+    max_size: options.MaxSize = None,
+    zoom: Annotated[
+        str | None,
+        Option(
+            metavar="OPS",
+            help="Sketch every op, but store these in full. `compare` prints their numbers.",
+        ),
+    ] = None,
     sync_rng: options.SyncRng = False,
     follow: Annotated[
         Path | None,
@@ -55,14 +68,16 @@ def record(
     Everything after SCRIPT is the script's, and the exit status is the script's too.
 
     \b
-      opdiff record -o run.h5 train.py --steps 3
-      opdiff record -o eager.h5 --eager train.py --steps 3
+      opdiff record -o run.h5 train.py --epochs 3
+      opdiff record -o eager.h5 --eager train.py --epochs 3
+      opdiff record -o late.h5 --steps 100-101 --modules 'blocks.3' train.py
       opdiff record -o run.h5 -m package.train
       torchrun --nproc-per-node 2 -m opdiff record -o folder train.py
       opdiff record -o cuda.h5 --target cuda --backward model.py:build
     """
     from opdiff._capture.distributed.launch import own_file, own_trace
-    from opdiff._capture.recording import check_level
+    from opdiff._capture.extent import Extent
+    from opdiff._capture.filters import Filter
     from opdiff._devices.targets import parse_target
     from opdiff._run.compiling import Compiling
     from opdiff._run.job import Job
@@ -70,7 +85,7 @@ def record(
     from opdiff._run.scripts import Script
     from opdiff._trace.writer import check_destination
 
-    check_level(level)
+    extent = Extent.parse(level, Filter.parse(steps, modules, ops, phases, ranks), max_size, zoom)
     given = tuple(arguments or ())
     found = Script(program, given, is_module=True) if module else find_program(program, given)
     where = None if target is None and isinstance(found, Script) else parse_target(target or "cpu")
@@ -91,7 +106,7 @@ def record(
         where,
         output,
         *settings,
-        level=level,
+        extent=extent,
         sync_rng=sync_rng,
         follow=follow,
         compiling=compiling,

@@ -1,6 +1,7 @@
 """What recording needs from a device. Each capability is probed, never assumed from a name."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 from pathlib import Path
@@ -19,18 +20,6 @@ _PLAIN_FORMATS = {
     **dict.fromkeys((29, 50, 51, 52, 53, 54), 2),
     **dict.fromkeys((27, 32, 33), 30),
 }
-
-
-class _Range:
-    """Memory as numpy sees it. `Tensor.numpy()` would make the storage unresizable for good."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, True),
-            "shape": (size,),
-            "typestr": "|u1",
-        }
 
 
 class Backend:
@@ -109,11 +98,17 @@ def _rebuilt_storage(tensor: torch.Tensor) -> Bytes:
     return memory.numpy()
 
 
+@functools.lru_cache(1024)
+def byte_array(size: int) -> Any:
+    """Its `from_address` shows memory. `Tensor.numpy()` would make a storage unresizable."""
+    return ctypes.c_ubyte * size
+
+
 def host_bytes(tensor: torch.Tensor, start: int, end: int) -> Bytes:
     """A range of the tensor's storage. On the CPU it is the live memory, not a copy."""
-    if tensor.device.type == "cpu":
+    if tensor.is_cpu:
         address = tensor.untyped_storage().data_ptr()
-        return np.asarray(_Range(address + start, end - start))
+        return np.frombuffer(byte_array(end - start).from_address(address + start), np.uint8)
     return backend_of(tensor.device).read(tensor, start, end)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from opdiff._capture.recording import Recording, check_level
+from opdiff._capture.extent import check_level
+from opdiff._capture.recording import Recording
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._golden.contents import write_filtered, write_golden
 from opdiff._golden.files import keep_candidate, replace_atomically

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opdiff._capture.extent import Extent
 from opdiff._capture.recording import Recording
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
@@ -33,7 +34,7 @@ class Job:
     cotangent: str = "ones"
     imports: tuple[str, ...] = ()
     plan: Plan | None = None
-    level: str = "full"
+    extent: Extent = Extent()  # noqa: RUF009
     sync_rng: bool = False
     follow: Path | None = None
     compiling: Compiling = Compiling()  # noqa: RUF009
@@ -43,7 +44,7 @@ class Job:
         for name in self.imports:
             load(name)
         corrector = Corrector(self.plan) if self.plan else None
-        options = self.level, self.sync_rng, self.follow
+        options = self.extent, self.sync_rng, self.follow
         recording = Recording(self.trace, self.overwrite, corrector, *options)
         status = None
         with self.compiling.applied(self.target):

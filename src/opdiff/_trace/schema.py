@@ -24,6 +24,8 @@ ROLES = ("user", "package", "library")
 STATES = ("initialised", "uninitialised", "partly uninitialised")
 INITIALISED, UNINITIALISED, PARTLY_UNINITIALISED = range(3)
 RAISED, DREW_RANDOM = 1, 2
+# Ends the label of outside data that ops may have computed without being recorded.
+FROM_FILTERED_OPS = " (after ops that were filtered out)"
 
 
 def _columns(**types: str) -> np.dtype[Any]:

@@ -70,11 +70,12 @@ class TraceWriter:
             raise OpdiffError(f"{path} cannot be written: {error.strerror}.") from None
         self._rows = self._log.rows
         self.op_count = 0
-        self.block_ops = _BLOCK_OPS
+        self._block_ops = _BLOCK_OPS
         self._block_start = 0
         self._value_count = self._operand_count = self._text_size = 0
         self._string_count = self._buffer_count = 0
         self._strings: dict[str, int] = {}
+        self._texts: dict[int, str] = {}
         self._json: dict[str, int] = {}
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[tuple[int, int], int] = {}
@@ -88,6 +89,13 @@ class TraceWriter:
         """About what the finished file would take."""
         return self._log.sealed_size
 
+    @property
+    def written(self) -> int:
+        return self._log.end
+
+    def limit_blocks(self, ops: int) -> None:
+        self._block_ops = min(ops, _BLOCK_OPS)
+
     def allow_sketches(self) -> None:
         """A full trace is in format 2 from here on."""
         self._log.version = VERSION_OF_LEVEL["sketch"]
@@ -95,7 +103,12 @@ class TraceWriter:
     def string(self, text: str) -> int:
         if (number := self._strings.get(text)) is None:
             number = self._strings[text] = self._add_string(text)
+            self._texts[number] = text
         return number
+
+    def text(self, number: int) -> str:
+        """The inverse of `string`."""
+        return self._texts[number]
 
     def json(self, data: Any) -> int:
         text = json.dumps(data, separators=(",", ":"), allow_nan=False)
@@ -197,7 +210,7 @@ class TraceWriter:
         self.op_count += 1
         is_due = (
             self._log.payload_size >= _BLOCK_BYTES
-            or self.op_count - self._block_start >= self.block_ops
+            or self.op_count - self._block_start >= self._block_ops
         )
         if is_due:
             self.flush()
