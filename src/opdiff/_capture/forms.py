@@ -26,7 +26,7 @@ class Forms:
         self._writer = writer
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._outcomes: dict[str, int] = {}
-        self._one_tensor = self.outcome({"tensor": 0}, [])
+        self.one_tensor = self.outcome({"tensor": 0}, [])
 
     def of(
         self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -63,7 +63,7 @@ class Forms:
     def outputs(self, form: Form, inputs: list[Tensor], result: Any) -> tuple[list[Tensor], int]:
         """What the op returned, then any other argument that it wrote; and that as an outcome."""
         if type(result) is Tensor and not form.written:
-            return [result], self._one_tensor
+            return [result], self.one_tensor
         tensors: list[Tensor] = []
         returned = encode(result, tensors)
         position_of = {id(tensor): position for position, tensor in enumerate(tensors)}

@@ -14,7 +14,6 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves
 
-from opdiff._capture.signatures import Signature
 from opdiff._devices.backend import backend_of
 
 
@@ -32,16 +31,6 @@ _WHOLE_LAYERS = ("aten::_transformer_encoder_layer_fwd",)
 def _autocast_passed_through(func: Any) -> DispatchKeySet:
     """Where an op has an autocast rule, that rule has run and switched autocast off."""
     return _key_set(key for key in _AUTOCAST if not func.has_kernel_for_dispatch_key(key))
-
-
-def runs_plainly(signature: Signature, args: tuple[Any, ...]) -> bool:
-    """Whether calling the op does the same as `run_kernel`, which takes longer."""
-    return (
-        signature.is_self_contained
-        and bool(args)
-        and type(args[0]) is torch.Tensor
-        and not (args[0].is_complex() or torch.is_inference_mode_enabled())
-    )
 
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

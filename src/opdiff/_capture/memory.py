@@ -17,7 +17,7 @@ from opdiff._trace.schema import NONE, Bytes
 from opdiff._trace.sketches import Sketch, sketch_of
 from opdiff._trace.writer import Place, TraceWriter
 
-_PAGE = 1 << 16
+SMALL = _PAGE = 1 << 16
 _SMALLEST_PATCHED = 1 << 12
 # Charged to each patch, so that a chain's length is bounded as well as its bytes.
 _PATCH_OVERHEAD = 1 << 10
@@ -46,12 +46,12 @@ class Memory:
     # These start as class attributes, since an op's output makes a new instance.
     writer = NONE
     buffer = NONE
+    digest = 0
     has_content = False
     follows_filtered_ops = False
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
     _unwritten: bool | npt.NDArray[np.bool_] = False
-    _digest = 0
     # Kept once a large storage is used in small parts, which then need not hash all of it.
     _pages: list[int] | None = None
     _patched_bytes = 0
@@ -81,15 +81,15 @@ class Memory:
     def allocate(self, tensor: torch.Tensor) -> None:
         """Garbage is not stored, but is hashed, to notice a write from outside the dispatcher."""
         self._unwritten = True
-        self._digest = self._hash_whole(tensor)
+        self.digest = self._hash_whole(tensor)
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         data = self._read(tensor)
-        self._digest = _hash(data)
+        self.digest = _hash(data)
         if self.has_content:
             self._pages, self._patched_bytes, self._sketched = None, 0, None
         self.has_content = self.size > 0
-        self.buffer = writer.buffer(data, self._digest) if writer and self.size else NONE
+        self.buffer = writer.buffer(data, self.digest) if writer and self.size else NONE
 
     def store_after_all(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
         """What was only sketched so far. Its views get new rows, which have the bytes."""
@@ -101,14 +101,14 @@ class Memory:
         if self.writes_under_way or not tensor.numel():
             return False
         if self.size <= _PAGE:
-            return _hash(self._read(tensor)) != self._digest
+            return _hash(self._read(tensor)) != self.digest
         start, end = self._whole_pages(*byte_range(tensor))
         if self._pages is not None:
             first = start // _PAGE
             found = _page_hashes(host_bytes(tensor, start, end))
             return found != self._pages[first : first + len(found)]
         data = self._read(tensor)
-        if _hash(data) != self._digest:
+        if _hash(data) != self.digest:
             return True
         if (end - start) * 2 <= self.size:
             self._pages = _page_hashes(np.frombuffer(data, np.uint8))
@@ -146,7 +146,7 @@ class Memory:
 
     def _rehash(self, tensor: torch.Tensor, start: int, end: int) -> None:
         if self._pages is None:
-            self._digest = self._hash_whole(tensor)
+            self.digest = self._hash_whole(tensor)
         else:
             start, end = self._whole_pages(start, end)
             found = _page_hashes(host_bytes(tensor, start, end))
@@ -174,7 +174,7 @@ class Memory:
 
     def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Sketch:
         is_hashed = is_whole and tensor.is_cpu and self._pages is None
-        return sketch_of(tensor, self._digest if is_hashed else None)
+        return sketch_of(tensor, self.digest if is_hashed else None)
 
     def mark_written(self, tensor: torch.Tensor | None) -> None:
         """The tensor's elements are now initialised. None stands for the whole storage."""

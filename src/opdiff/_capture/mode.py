@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opdiff._capture.following import SELECTIONS
-from opdiff._capture.kernels import run_kernel, runs_plainly
+from opdiff._capture.kernels import run_kernel
 from opdiff._capture.mirrors import Mirrors
 from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
@@ -57,13 +57,16 @@ class RecordingMode(QuietMode):
                 return result
         if types or self._mirrors.exist or recorder.intervenes or self.made is not None:
             return self._dispatch_with_care(func, signature, args, kwargs)
-        call = recorder.begin(signature, kwargs, self.thread, self.scope, args)
-        try:
-            is_plain = runs_plainly(signature, args)
-            result = func(*args, **kwargs) if is_plain else run_kernel(func, args, kwargs)
-        except BaseException:
-            recorder.finish(call, None, raised=True)
-            raise
+        is_quick = signature.is_ordinary and recorder.takes_short_cuts and not self.scope
+        if is_quick and not torch._C._is_torch_function_mode_enabled():
+            call, result = recorder.run_ordinary(func, signature, args, kwargs, self.thread)
+        else:
+            call = recorder.begin(signature, kwargs, self.thread, self.scope, args)
+            try:
+                result = run_kernel(func, args, kwargs)
+            except BaseException:
+                recorder.finish(call, None, raised=True)
+                raise
         if call is not None:
             is_tensor = type(result) is torch.Tensor
             shown = result if is_tensor else self._mirrors.after(func, signature, {}, result)
@@ -108,7 +111,8 @@ def _modes() -> list[Any]:
 
 def active_mode(recorder: Recorder | None = None) -> RecordingMode | None:
     """The mode that records the calling thread. There is none inside an op or a compiled graph."""
-    for mode in _modes():
+    for depth in range(torch._C._len_torch_dispatch_stack()):
+        mode = torch._C._get_dispatch_stack_at(depth)
         is_open = isinstance(mode, RecordingMode) and mode.scope is None and mode.recorder.is_open
         if is_open and recorder in (None, mode.recorder):
             return mode  # type: ignore[no-any-return]

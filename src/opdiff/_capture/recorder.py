@@ -15,6 +15,7 @@ from opdiff._capture.distributed.dtensors import local_of
 from opdiff._capture.filters import Filter
 from opdiff._capture.following import FOLLOWED, Follower
 from opdiff._capture.forms import Form, Forms
+from opdiff._capture.kernels import run_kernel
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.places import Places, Scope, Whereabouts
 from opdiff._capture.sieve import Sieve
@@ -70,6 +71,7 @@ class Recorder:
         self.graph_calls = 0
         self.expects_graphs = False
         self.intervenes = False
+        self.takes_short_cuts = False
         self.correction: Correction | None = None
         self.synced: SyncedRandomness | None = None
         self.follower: Follower | None = None
@@ -119,6 +121,44 @@ class Recorder:
                     self._finish(call, result, raised)
             except BaseException as error:
                 self._stop(error)
+
+    def run_ordinary(
+        self, func: Any, signature: Signature, args: Any, kwargs: dict[str, Any], thread: int
+    ) -> tuple[Call | None, Any]:
+        """`begin`, the kernel and mostly `finish` too, by the shortest way, for an ordinary op.
+
+        Returns the call if it has yet to be finished, and the result.
+        """
+        values, call = self._values, None
+        with self._lock:
+            try:
+                if self.is_open:
+                    where = self._places.locate(thread, None)
+                    place = self._last_place[thread] = where.place
+                    form, tensors = self._forms.of(signature, args, kwargs)
+                    if (inputs := values.read_familiar(tensors)) is None:
+                        inputs = [values.read(t, place, signature.views) for t in tensors]
+                    if signature.multiplies:
+                        self._note_switches(signature, tensors)
+                    call = Call(signature, where, form, tensors, inputs)
+            except BaseException as error:
+                self._stop(error)
+        try:
+            is_plain = call and signature.is_self_contained and not values.has_complex
+            result = func(*args, **kwargs) if is_plain else run_kernel(func, args, kwargs)
+        except BaseException:
+            self.finish(call, None, raised=True)
+            raise
+        if call is None or signature.views or type(result) is not torch.Tensor:
+            return call, result
+        with self._lock:
+            try:
+                if not self.is_open or (serial := values.output_fresh(result, place)) is None:
+                    return call, result
+                self._write(call, self._forms.one_tensor, [serial], False)
+            except BaseException as error:
+                self._stop(error)
+        return None, result
 
     def admits_graph(self) -> bool:
         """A call of a compiled graph is recorded whole, if its step is."""
@@ -287,6 +327,7 @@ class Recorder:
     ) -> Call | None:
         if not self._environment:
             self._note_environment()
+            self.takes_short_cuts = self._sieve is None
         where = self._places.locate(thread, scope)
         if self._sieve and scope is None and not self._admits(self._sieve, signature, where):
             return self._leave_out(signature)
@@ -300,11 +341,15 @@ class Recorder:
         if signature.may_draw:
             call.random_source = _random_source(signature.bind(args, kwargs), tensors)
             call.rng = rng_fingerprint(*call.random_source)
+        if signature.multiplies:
+            self._note_switches(signature, tensors)
+        return call
+
+    def _note_switches(self, signature: Signature, tensors: list[torch.Tensor]) -> None:
         switches = switched_on(signature.name, tensors)
         if switches and switches.keys() - self._switches.keys():
             self._switches |= switches
             self._writer.note("environment", switches)
-        return call
 
     def _admits(self, sieve: Sieve, signature: Signature, where: Whereabouts) -> bool:
         """An op that is left out still gives its backward ops their place, and may end a step."""

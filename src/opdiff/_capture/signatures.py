@@ -27,6 +27,8 @@ class Signature:
     scatters: bool = False
     seeded: bool = False
     may_draw: bool = True
+    multiplies: bool = False
+    is_ordinary: bool = False  # it neither writes to an argument, nor allocates, nor draws
     is_self_contained: bool = False  # on real numbers, its kernel needs no dispatch key above it
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +82,10 @@ def signature_of(func: Any) -> Signature | None:
         scatters=functional_name(name) in tables.SCATTERS,
         seeded=seeded,
         may_draw=seeded or func.namespace != "aten",
+        multiplies=name in PRODUCTS,
+        is_ordinary=func.namespace == "aten"
+        and not (written or seeded or may_copy or name in tables.UNDECLARED_WRITES)
+        and functional_name(name) not in tables.ALLOCATIONS,
         is_self_contained=func.namespace == "aten"
         and (func.is_view or torch.Tag.pointwise in func.tags or name in PRODUCTS),
     )

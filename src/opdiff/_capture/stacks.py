@@ -73,10 +73,9 @@ class Stacks:
         self._files: dict[tuple[str, Path | None], tuple[str, str | None]] = {}
 
     def current(self) -> Stack:
-        """Called from `Places.locate`, under two more frames of the recorder's."""
         key: list[int] = []
         add = key.append
-        frame: FrameType | None = sys._getframe(4)
+        frame: FrameType | None = sys._getframe(3)  # the nearer ones are the recorder's
         while frame is not None:
             add(id(frame.f_code))
             add(frame.f_lasti)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from xxhash import xxh3_128_intdigest
 
 from opdiff._capture.accelerated import DeviceMemory
-from opdiff._capture.memory import Geometry, Memory, Span, byte_range
+from opdiff._capture.memory import SMALL, Geometry, Memory, Span, byte_range
 from opdiff._capture.storing import Storing
-from opdiff._devices.backend import describe_device, is_being_captured
+from opdiff._devices.backend import byte_array, describe_device, is_being_captured
 from opdiff._trace import Layout, schema
 from opdiff._trace.model import span
 from opdiff._trace.schema import FROM_FILTERED_OPS, NONE
@@ -72,6 +73,7 @@ class PendingWrite:
 class Values:
     def __init__(self, writer: TraceWriter, storing: Storing) -> None:
         self.filtered_at = NONE  # the number of recorded ops when one was last filtered out
+        self.has_complex = False
         self._writer = writer
         self._storing = storing
         entries = self._entries = dict[int, _Entry]()
@@ -111,6 +113,55 @@ class Values:
         elif memory.buffer == NONE and is_used and memory.has_content and self._storing.keeps(size):
             memory.store_after_all(tensor, self._writer)
         return self._value(tensor, entry, geometry, NONE, is_used)
+
+    def read_familiar(self, tensors: list[torch.Tensor]) -> list[int] | None:
+        """As `read`, but quicker, if all are small, on the CPU, and just as they were last seen."""
+        serials = []
+        try:
+            for tensor in tensors:
+                storage = tensor.untyped_storage()
+                entry = self._entries[id(storage)]
+                memory: Any = entry.memory
+                layout = self._host_layouts[
+                    tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+                ]
+                serial, _, label = memory.values[layout[0], tensor.storage_offset()]
+                if not (
+                    label == entry.label
+                    and memory.buffer != NONE
+                    and memory.size == storage.nbytes() <= SMALL
+                    and type(memory) is Memory
+                    and xxh3_128_intdigest(byte_array(memory.size).from_address(storage.data_ptr()))
+                    == memory.digest
+                ):
+                    return None
+                serials.append(serial)
+        except (KeyError, AttributeError, RuntimeError):
+            return None
+        return serials
+
+    def output_fresh(self, tensor: torch.Tensor, place: Place) -> int | None:
+        """As `output`, but quicker, for new memory on the CPU in a familiar layout."""
+        try:
+            storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+            layout, reach, item = self._host_layouts[
+                tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+            ]
+            size, address = storage.nbytes(), storage.data_ptr()
+        except (KeyError, RuntimeError):
+            return None
+        is_new = tensor.is_cpu and address and id(storage) not in self._entries
+        if not (is_new and 0 < (offset + reach) * item <= size and self._storing.keeps(size)):
+            return None
+        writer, data = self._writer, byte_array(size).from_address(address)
+        memory = self._new_entry(storage).memory = Memory(next(self._serials), size, place)
+        memory.digest = digest = xxh3_128_intdigest(data)
+        memory.buffer = buffer = writer.buffer(data, digest)
+        memory.writer = index = writer.op_count
+        memory.has_content = True
+        serial = writer.value(layout, offset, buffer, memory.serial, index, index, 0, 0)
+        memory.values[layout, offset] = serial, index, ""
+        return serial
 
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
         """Checks just the viewed part of a large storage, where an outside write is likely."""
@@ -318,6 +369,7 @@ class Values:
         if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
             layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
             number = self._layouts[key] = self._writer.layout(layout)
+            self.has_complex |= dtype.is_complex
             if tensor.is_cpu:
                 reach = span(shape, strides)
                 self._host_layouts[dtype, shape, strides, *flags] = number, reach, dtype.itemsize

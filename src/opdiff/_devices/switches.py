@@ -1,7 +1,8 @@
 """The settings that let a device multiply float32 numbers in fewer bits."""
 
+import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -49,11 +50,22 @@ def read_setting(path: str) -> str | bool | None:
     return setting if isinstance(setting, str | bool) else None
 
 
+@functools.cache
+def _reader(path: str) -> Callable[[], Any]:
+    """The public properties of `torch.backends` take longer than a small matmul."""
+    match path.split("."):
+        case ["torch", "backends", "cudnn", kind, "fp32_precision"]:
+            return functools.partial(torch._C._get_fp32_precision_getter, "cuda", kind)
+        case ["torch", "backends", backend, kind, "fp32_precision"]:
+            return functools.partial(torch._C._get_fp32_precision_getter, backend, kind)
+    return functools.partial(read_setting, path)
+
+
 def switched_on(name: str, tensors: list[torch.Tensor]) -> dict[str, Any]:
     """For the environment, as an op is about to run: a program may turn a mode off again later."""
     if (product := PRODUCTS.get(name)) is None or not tensors:
         return {}
-    switch = SWITCHES.get((tensors[0].device.type, product.kind))
-    if switch is None or (setting := read_setting(switch.setting)) not in switch.modes:
+    switch = SWITCHES.get(("cpu" if tensors[0].is_cpu else tensors[0].device.type, product.kind))
+    if switch is None or (setting := _reader(switch.setting)()) not in switch.modes:
         return {}
     return {switch.used_key: setting}

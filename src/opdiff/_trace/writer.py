@@ -1,9 +1,10 @@
 """Writes a trace, storing each distinct string, stack and buffer once."""
 
+import functools
 import json
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ _BLOCK_BYTES, _BLOCK_OPS = 1 << 20, 4096
 # Beyond this many, what was stored is forgotten and may be stored again, which bounds the memory.
 _MOST_REMEMBERED = 1 << 18
 _LOW_HALF = (1 << 64) - 1
+
+
+@functools.cache
+def _operands(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}q").pack
 
 
 class Place(NamedTuple):
@@ -205,7 +211,7 @@ class TraceWriter:
         rows["ops"] += _OP(
             *identity, flags, *place, arguments, outcome, first, len(inputs), len(outputs), rng
         )
-        rows["operands"] += struct.pack(f"<{count}q", *inputs, *outputs)
+        rows["operands"] += _operands(count)(*inputs, *outputs)
         self._operand_count += count
         self.op_count += 1
         is_due = (
