@@ -50,7 +50,9 @@ def test_the_compiler_bug_goes_from_symptom_to_reproducer():
         assert outline(command(*shlex.split(line)).stdout) == outline(shown)
 
 
-@pytest.mark.parametrize("page", ["docs/comparing.md", "docs/custom-ops.md", "docs/passes.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/comparing.md", "docs/custom-ops.md", "docs/passes.md", "docs/profiles.md"]
+)
 def test_python_example_prints_what_the_page_shows(page, capsys):
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     try:

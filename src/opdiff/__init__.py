@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from opdiff._findings import Finding
     from opdiff._golden.checking import golden
     from opdiff._ops.registry import register_op
+    from opdiff._profile.kernels import profile_kernels
+    from opdiff._profile.memory import profile_memory
     from opdiff._report import Report, check, compare
     from opdiff._run import run
     from opdiff._run.verifying import verify_pass
@@ -32,6 +34,8 @@ __all__ = [
     "golden",
     "opaque",
     "open",
+    "profile_kernels",
+    "profile_memory",
     "record",
     "register_op",
     "run",
@@ -50,6 +54,8 @@ _HOMES = {
     "golden": "_golden.checking",
     "opaque": "_capture.bracketing",
     "open": "_trace.reader",
+    "profile_kernels": "_profile.kernels",
+    "profile_memory": "_profile.memory",
     "record": "_capture",
     "register_op": "_ops.registry",
     "run": "_run",

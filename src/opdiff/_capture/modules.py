@@ -32,7 +32,7 @@ class _Running(threading.local):
         self.calls: list[tuple[int, nn.Module, ModulePath]] = []  # module's id, root, path
 
 
-def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules()`, without the segments that wrappers add."""
     if id(module) in seen:
         return
@@ -40,7 +40,7 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
     yield path, module
     for name, child in module.named_children():
         wraps = name in _WRAPPER_SEGMENTS or isinstance(module, _PARALLEL_WRAPPERS)
-        yield from _walk(child, path if wraps else f"{path}.{name}".removeprefix("."), seen)
+        yield from walk(child, path if wraps else f"{path}.{name}".removeprefix("."), seen)
 
 
 def _owner_on_stack(module: nn.Module) -> nn.Module:
@@ -103,7 +103,7 @@ class Modules:
         return known if known and known.module() is module else None
 
     def _index(self, root: nn.Module) -> list[tuple[str, Tensor]]:
-        parts = list(_walk(root, "", set()))
+        parts = list(walk(root, "", set()))
         name = next(type(part).__name__ for path, part in reversed(parts) if not path)
         tensors: list[tuple[str, Any]] = []
         for path, part in parts:

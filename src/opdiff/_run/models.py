@@ -55,7 +55,7 @@ def build_for(build: Callable[[], Any], target: Target) -> Built:
     built = _unpack(returned, name)
     device = target.device()
     try:
-        return _moved(built, target, device)
+        return moved(built, target, device)
     except (RuntimeError, TypeError) as error:
         raise OpdiffError(f"Moving the model to {target} raised {describe_error(error)}") from None
 
@@ -65,9 +65,9 @@ def _unpack(returned: Any, name: str) -> Built:
         case (model, Mapping() as kwargs) if callable(model):
             return Built(model, (), dict(kwargs))
         case (model, args) | (model, args, None) if callable(model):
-            return Built(model, _as_tuple(args), {})
+            return Built(model, as_tuple(args), {})
         case (model, args, Mapping() as kwargs) if callable(model):
-            return Built(model, _as_tuple(args), dict(kwargs))
+            return Built(model, as_tuple(args), dict(kwargs))
     parts = returned if isinstance(returned, tuple | list) else [returned]
     kinds = ", ".join(type(part).__name__ for part in parts)
     raise OpdiffError(
@@ -75,11 +75,11 @@ def _unpack(returned: Any, name: str) -> Built:
     )
 
 
-def _as_tuple(args: Any) -> tuple[Any, ...]:
+def as_tuple(args: Any) -> tuple[Any, ...]:
     return tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
-def _moved(built: Built, target: Target, device: torch.device) -> Built:
+def moved(built: Built, target: Target, device: torch.device) -> Built:
     def convert(tensor: Tensor) -> Tensor:
         # Not `Module.to(dtype)`, which would drop the imaginary part of a complex weight.
         tensor = tensor.to(device, target.dtype if tensor.is_floating_point() else None)
@@ -120,9 +120,8 @@ def record_pass(
         recorder.add_results("output", "", output, thread=0)
         if not backward:
             return
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if isinstance(loss, Tensor) and loss.requires_grad:
-            (loss.sum() if loss.dim() else loss).backward()
+        if (loss := _own_loss(output)) is not None:
+            loss.backward()
             return
         tensors = _differentiable(output)
         # A compiled backward pass that keeps its graph is generated differently.
@@ -134,6 +133,19 @@ def record_pass(
                 "backward pass carries only noise. Test it with --cotangent random."
             )
             recorder.note("remark", {"text": text})
+
+
+def loss_of(output: Any) -> Tensor:
+    """What `--backward` differentiates."""
+    loss = _own_loss(output)
+    return _weighted_sum(_differentiable(output), "ones") if loss is None else loss
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if not (isinstance(loss, Tensor) and loss.requires_grad):
+        return None
+    return loss.sum() if loss.dim() else loss
 
 
 def _differentiable(output: Any) -> list[Tensor]:

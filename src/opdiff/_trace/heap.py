@@ -10,14 +10,16 @@ import numpy as np
 import xxhash
 
 from opdiff._errors import TraceError
+from opdiff._trace.cores import across_cores
 from opdiff._trace.files import damaged
 from opdiff._trace.log import read_at
+from opdiff._trace.mapping import MappedFile
 from opdiff._trace.patches import apply_patch
 from opdiff._trace.schema import NONE, Bytes, Table
 
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = range(4, 4096)  # at least an op's worth, however large they are
-_CHUNK = 1 << 20
+_CHUNK = 1 << 22
 
 
 class Heap:
@@ -30,6 +32,7 @@ class Heap:
         self._verified = np.zeros(len(buffers), bool)
         self._cache: OrderedDict[int, Bytes] = OrderedDict()
         self._cached_bytes = 0
+        self._mapped = MappedFile(file)
         self._lock = threading.Lock()
 
     def holds(self, buffer: int) -> bool:
@@ -56,12 +59,24 @@ class Heap:
     def verify(self) -> None:
         """Check the bytes that no one has read yet."""
         with self._lock:
-            for row in np.flatnonzero(~self._verified & (self._buffers["stored"] > 0)).tolist():
-                _, _, _, start, stored, _, _ = self._buffers[row].item()
-                digest = xxhash.xxh3_128()
-                for done in range(0, stored, _CHUNK):
-                    digest.update(self._read_range(start + done, min(_CHUNK, stored - done)).data)
-                self._check(row, digest.intdigest())
+            rows = np.flatnonzero(~self._verified & (self._buffers["stored"] > 0))
+            rows = rows[self._buffers["start"][rows].argsort(kind="stable")]
+            cuts = np.flatnonzero(np.diff(self._buffers["start"][rows] // _CHUNK)) + 1
+            across_cores(self._verify_neighbours, np.split(rows, cuts) if len(rows) else [])
+
+    def _verify_neighbours(self, rows: Table) -> None:
+        """They start within one chunk. What lies beyond the next is read a chunk at a time."""
+        buffers = self._buffers[rows]
+        first, ends = int(buffers["start"][0]), buffers["start"] + buffers["stored"]
+        last = min(int(ends.max()), first + 2 * _CHUNK)
+        near = self._read_range(first, last - first).data
+        for row, start, end in zip(
+            *(c.tolist() for c in (rows, buffers["start"], ends)), strict=True
+        ):
+            digest = xxhash.xxh3_128(near[start - first : end - first])
+            for done in range(last, end, _CHUNK):
+                digest.update(self._read_range(done, min(_CHUNK, end - done)).data)
+            self._check(row, digest.intdigest())
 
     def close(self) -> None:
         self._cache.clear()
@@ -77,7 +92,8 @@ class Heap:
                 raise damaged(self._path, f"buffer {buffer} is missing")
             chain.append(self._row(buffer))
             buffer = int(self._buffers["base"][chain[-1]])
-        data = self._read_stored(chain.pop()) if buffer == NONE else self._cache[buffer].copy()
+        data = self._read_stored(chain.pop()) if buffer == NONE else self._cache[buffer]
+        data = data.copy() if chain else data  # a mapping is shared with other readers
         for row in reversed(chain):
             try:
                 apply_patch(data, self._read_stored(row))
@@ -96,7 +112,8 @@ class Heap:
         if self._file.closed:
             raise TraceError(f"{self._path} is closed: read its tensors inside the `with` block.")
         try:
-            data = read_at(self._file, self._start + start, size)
+            if (data := self._mapped.view(self._start + start, size)) is None:
+                data = read_at(self._file, self._start + start, size)
         except OSError as error:
             raise TraceError(f"{self._path} cannot be read: {error.strerror}.") from None
         if len(data) < size:
