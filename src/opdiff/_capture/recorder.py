@@ -315,7 +315,7 @@ class Recorder:
             self.failure = f"{type(error).__name__} was raised while an op was being stored"
             raise error
         self.failure = error.strerror or str(error)
-        warn(f"stopped recording: {self.failure}. The finished steps are readable.")
+        warn(f"opdiff stopped recording: {self.failure}. The finished steps are readable.")
 
     def _begin(
         self,
@@ -404,7 +404,7 @@ class Recorder:
     def _mind_the_limit(self) -> None:
         if self._storing.is_exhausted():
             self.close(f"it reached {self._storing.limit}")
-            warn(f"stopped recording at {self._storing.limit}. The program runs on.")
+            warn(f"opdiff stopped recording at {self._storing.limit}. The program runs on.")
 
     def _note_filtered(self, sieve: Sieve) -> str | None:
         """Returns why the trace is empty, if that is a surprise."""
@@ -412,7 +412,7 @@ class Recorder:
         if self._writer.op_count or not sieve.wants_rank:
             return None
         why = sieve.why_empty(self.modules.children())
-        warn(f"nothing was recorded, since {why}.")
+        warn(f"opdiff recorded nothing, since {why}.")
         return why
 
     def _note_environment(self) -> None:

@@ -96,7 +96,7 @@ class Storing:
             "sketches from there on"
         )
         self._writer.note("remark", {"text": text})
-        warn(f"{text}. To change the limit, pass --max-size (max_size= in Python).")
+        warn(f"opdiff: {text}. To change the limit, pass --max-size (max_size= in Python).")
 
     def _free_space(self) -> float:
         """Some network file systems give no figure, or zero for everything."""
@@ -109,6 +109,6 @@ class Storing:
 def warn(text: str) -> None:
     """A program that turns warnings into errors must not die of this one."""
     try:
-        warnings.warn(f"opdiff: {text}", RuntimeWarning, stacklevel=1)
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
     except RuntimeWarning as warning:
         warnings.showwarning(warning, RuntimeWarning, __file__, 0)
