@@ -238,3 +238,14 @@ def test_a_file_that_cannot_be_written_costs_no_other(cli):
         "r.csv",
         trace.name,
     ]
+
+
+def test_a_pass_keeps_its_heat_map_although_its_trace_is_deleted():
+    def relu_to_abs(graph):
+        graph.find_nodes(op="call_function", target=torch.relu)[0].target = torch.abs
+
+    x = torch.ones(2, 3)
+    x[1, 0] = -1
+    report = opdiff.verify_pass(torch.fx.symbolic_trace(lambda x: torch.relu(x)), relu_to_abs, x)
+    assert worst_cells(report) == [[1, 0]] and "after the pass against before" in words_of(report)
+    assert [row["cause"] for row in csv_rows(report)] == ["compiler"]

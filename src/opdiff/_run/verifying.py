@@ -27,6 +27,7 @@ from opdiff._ops import traits
 from opdiff._ops.graphs import node_of
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report
+from opdiff._report.report import keep_figures
 from opdiff._run.both_graphs import Recorded, record_both
 from opdiff._run.loading import describe_error
 from opdiff._trace import Op, Trace
@@ -86,6 +87,7 @@ def verify_pass(
         with Trace(Path(folder, "pass.h5")) as trace, plain_torch():
             outcome = _Verification(trace, rewrite, recorded, tolerance).outcome()
             report = Report(outcome, dict.fromkeys(SIDES, trace), tolerance)
+        keep_figures(report)
     report.traces.clear()
     return report
 

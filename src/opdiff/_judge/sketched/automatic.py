@@ -156,6 +156,9 @@ class AutomaticJudge:
         if (pair.same_code and self._report_plain(pair, arguments, inputs)) or inherits:
             departures.accept(pair)
             return True
+        if op.kind == "collective" and not (inputs.links or self._lineage.suspects(sources)):
+            self._note_healthy(pair)  # `ranks` judges it, by what the other ranks sent
+            return True
         found = excesses(self._flows, pair, inputs.errors)
         if suspect := next(iter(self._lineage.suspects(sources)), None):
             self._follow(pair, suspect, found)
