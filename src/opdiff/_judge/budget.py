@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opdiff._judge.metrics import is_mask
+from opdiff._judge.metrics import is_mask, mean_size
 from opdiff._judge.replay import (
     CannotReplay,
     Part,
@@ -34,7 +34,7 @@ def working_unit(dtype: torch.dtype) -> float:
 
 
 def is_wide(part: Part) -> bool:
-    return is_precise(coarsest_dtype(part))
+    return is_precise(coarsest_dtype(part.whole or part))
 
 
 def is_elementary(op: Op) -> bool:
@@ -50,13 +50,17 @@ def may_jump(op: Op) -> bool:
     )
 
 
+@functools.lru_cache(64)
 def coarsest_dtype(part: Part) -> torch.dtype:
     # A scalar tensor is cast to the dtype of the others, so its own does not matter.
     values = [value for value in part.inputs if value.shape] + part.output_values
     return max((value.dtype for value in values), key=unit)
 
 
+@functools.lru_cache(64)
 def output_unit(part: Part, position: int) -> float:
+    if part.whole:
+        return output_unit(part.whole, position)
     dtype = coarsest_dtype(part)
     accumulator = min(unit(dtype), unit(torch.float32))
     terms = traits.terms_summed(part.op, part.op.output_values[position])
@@ -67,16 +71,26 @@ def least_spread(part: Part, position: int, want: Tensor) -> Tensor | float:
     """Inside most ops, terms of the output's typical size cancel."""
     if is_elementary(part.op) or not is_inexact(want.dtype):
         return 0.0
-    typical = float(torch.linalg.vector_norm(want, 1)) / want.numel()
-    if not typical and part.inputs and part.inputs[0].numel and not traits.is_pointwise(part.op):
-        typical = float(as_float64(part.inputs[0].peek()).abs().mean())  # all of it has cancelled
-    if not typical < 1e3:
-        recorded = want.to(part.op.output_values[position].dtype)
-        typical = float(want.abs().masked_fill_(is_mask(recorded), 0).nan_to_num_(0, 0).mean())
+    if part.whole:
+        return _least_spread_as_recorded(part.whole, position)
     if (rounding := score_rounding(part.op)) > output_unit(part, position):
         size = want.abs().nan_to_num_(0, 0)
         return size.add_(size.square().mean().sqrt()).mul_(rounding)
+    return output_unit(part, position) * _typical(part, position, want) / 2
+
+
+@functools.lru_cache(8)
+def _least_spread_as_recorded(part: Part, position: int) -> float:
+    """For slabs, whose whole exact result is never at hand."""
+    typical = _typical(part, position, part.op.output_values[position].peek())
     return output_unit(part, position) * typical / 2
+
+
+def _typical(part: Part, position: int, result: Tensor) -> float:
+    typical = mean_size(result, part.op.output_values[position].dtype)
+    if not typical and part.inputs and part.inputs[0].numel and not traits.is_pointwise(part.op):
+        return mean_size(part.inputs[0].peek(), part.inputs[0].dtype)  # all of it has cancelled
+    return typical
 
 
 def score_rounding(op: Op) -> float:
@@ -177,8 +191,8 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, width)
 
 
-def pooled(change: Tensor, least: Tensor | float) -> Tensor:
+def pooled(change: Tensor, least: Tensor | float, *, across_rows: bool = True) -> Tensor:
     """Probes miss some elements by luck, and cancellation inside the op always."""
     rows = as_rows(change)
-    floor = rows.mean(-1, keepdim=True).clamp_min(rows.mean())
+    floor = rows.mean(-1, keepdim=True).clamp_min(rows.mean() * across_rows)
     return rows.maximum(floor).view(change.shape).clamp_min_(least)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opdiff._findings import SIDES, Contribution, Drift, Side
-from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.dataflow import Dataflow, TooManyOps
+from opdiff._judge.lineage import on_sides
 from opdiff._judge.metrics import differences, norm
 from opdiff._judge.replay import CannotReplay, Part, obstacle, replay
 from opdiff._judge.results import ResultPair
@@ -17,6 +18,10 @@ from opdiff._trace import Frame, Value, Version
 
 _SHOWN = 5
 _SMALLEST_SHARE = 0.02
+# Finding the shares takes a float64 forward and backward pass on each side, with whole tensors.
+_MOST_OPS, _MOST_ELEMENTS = 20_000, 1 << 26
+# Drift below this is float32's own noise, and is explained only where that is quick.
+_SLIGHT, _QUICK_OPS, _QUICK_ELEMENTS = 1e-4, 2000, 1 << 24
 
 
 def drift_per_step(
@@ -62,12 +67,19 @@ def contributions(
     if not outputs:
         return ()
     result = max(outputs, key=lambda result: result.gap)
+    try:
+        routes = [_route(flows[side], value) for side, value in on_sides(result.values)]
+    except TooManyOps:
+        return ()
+    elements = sum(v.numel for parts in routes for part in parts for v in part.dependencies)
+    if result.gap < _SLIGHT and (elements > _QUICK_ELEMENTS or sum(map(len, routes)) > _QUICK_OPS):
+        return ()
     reference, candidate = result.values
     direction = differences(reference.peek(), candidate.peek().reshape(reference.shape))[2]
     direction = direction / norm(direction) ** 2
     shares: Counter[tuple[str, Side, Frame | None]] = Counter()
-    for side, value, sign in zip(SIDES, result.values, (-1, 1), strict=True):
-        for part, share in _shares(flows[side], value, direction.reshape(value.shape)):
+    for side, parts, value, sign in zip(SIDES, routes, result.values, (-1, 1), strict=True):
+        for part, share in _shares(parts, value, direction.reshape(value.shape)):
             shares[part.op.name, side, part.op.source] += sign * share  # type: ignore[assignment]
     if any(abs(share) > 2 for share in shares.values()):  # too far from linear to mean anything
         return ()
@@ -78,10 +90,16 @@ def contributions(
     )
 
 
-def _shares(flow: Dataflow, result: Value, direction: Tensor) -> Iterator[tuple[Part, float]]:
-    """Each op's own rounding error, dotted with the result's sensitivity to that op's output."""
+def _route(flow: Dataflow, result: Value) -> list[Part]:
     step = writer.step if (writer := flow.writer(result)) else 0
-    parts = flow.ancestors([result], lambda part: part.op.step >= step)
+    parts = flow.ancestors([result], lambda part: part.op.step >= step, _MOST_OPS)
+    if any(v.numel > _MOST_ELEMENTS for part in parts for v in (*part.inputs, *part.output_values)):
+        raise TooManyOps
+    return parts
+
+
+def _shares(parts: list[Part], result: Value, direction: Tensor) -> Iterator[tuple[Part, float]]:
+    """Each op's own rounding error, dotted with the result's sensitivity to that op's output."""
     rounds = [
         any(v.dtype != torch.float64 and v.dtype.is_floating_point for v in p.output_values)
         for p in parts
@@ -90,7 +108,7 @@ def _shares(flow: Dataflow, result: Value, direction: Tensor) -> Iterator[tuple[
         return
     with torch.enable_grad():
         memory = _differentiable(result)
-        (seed,) = torch.autograd.grad(result.window(memory), memory, direction)
+        (seed,) = _gradients([result.window(memory)], [direction], [memory])
     sensitivity: dict[Version, Tensor] = {result.version: seed}
     for part in reversed(parts[rounds.index(True) :]):
         if not obstacle(part.op) and any(v.version in sensitivity for v in part.output_values):
@@ -98,6 +116,13 @@ def _shares(flow: Dataflow, result: Value, direction: Tensor) -> Iterator[tuple[
                 yield part, _pull_back(part, sensitivity)
             except (CannotReplay, RuntimeError):  # an op without a derivative ends this path
                 continue
+
+
+def _gradients(outputs: list[Tensor], weights: list[Tensor], of: list[Tensor]) -> Sequence[Tensor]:
+    """Through a scalar, since giving autograd the weights makes it import sympy."""
+    with torch.enable_grad():
+        terms = [(output * weight).sum() for output, weight in zip(outputs, weights, strict=True)]
+    return torch.autograd.grad(terms, of, allow_unused=True)
 
 
 def _differentiable(value: Value) -> Tensor:
@@ -131,7 +156,7 @@ def _pull_back(part: Part, sensitivity: dict[Version, Tensor]) -> float:
             value.window(whole).zero_()
             _accumulate(sensitivity, earlier[position].version, whole)
     if outputs:
-        pulled = torch.autograd.grad(outputs, list(memories.values()), weights, allow_unused=True)
+        pulled = _gradients(outputs, weights, list(memories.values()))
         for version, gradient in zip(memories, pulled, strict=True):
             if gradient is not None:
                 _accumulate(sensitivity, version, gradient.nan_to_num(0, 0, 0))

@@ -1,5 +1,6 @@
 """Splits a pair's difference into what the op added and what came in with its inputs."""
 
+import functools
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ from opdiff._trace import Trace, Value
 class ErrorTracker:
     def __init__(self, candidate: Trace) -> None:
         self._gaps = np.full(len(candidate), math.nan)  # of the first output, by op
+        self._sampled = functools.lru_cache(4096)(_sampled)
 
     def of(self, pair: Pair, checks: list[Check]) -> Errors:
         gaps = (self._gap(*values) for values in pair.inputs)
@@ -31,7 +33,9 @@ class ErrorTracker:
             units = (working_unit(value.dtype) for values in pair.outputs for value in values)
             is_exact = traits.is_exact(pair.candidate) and not pair.is_cast
             budget = 0.0 if is_exact else max(units, default=None)
-        return Errors(worse.error, inherited, budget)
+        # An overflow is correct rounding, and yet infinitely far from float64.
+        overflows = pair.gap == math.inf != inherited and not pair.other_shape
+        return Errors(math.inf if overflows else worse.error, inherited, budget)
 
     def _gap(self, reference: Value, candidate: Value) -> float | None:
         """As measured where it was written, or else estimated from a few elements."""
@@ -41,5 +45,9 @@ class ErrorTracker:
             return gap
         if reference.shape != candidate.shape or reference.skipped or candidate.skipped:
             return None
-        a, b = sample(reference), sample(candidate)
-        return relative(math.hypot(*(a - b)), max(math.hypot(*a), math.hypot(*b)))
+        return self._sampled(reference, candidate)
+
+
+def _sampled(reference: Value, candidate: Value) -> float:
+    a, b = sample(reference), sample(candidate)
+    return relative(math.hypot(*(a - b)), max(math.hypot(*a), math.hypot(*b)))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff._judge.metrics import chunks, differences, norm, outside, same_bytes
+from opdiff._judge.chunking import chunks
+from opdiff._judge.metrics import differences, norm, outside, same_bytes
 from opdiff._judge.wording import number
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Trace, Value

@@ -1,7 +1,8 @@
 """Measures how two tensors differ."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,13 @@ import torch
 from torch import Tensor
 
 from opdiff._findings import Metrics
-from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
+from opdiff._judge.chunking import Floats, chunks, memory_order, tallies
+from opdiff._ops.numbers import as_bits, as_comparable, as_float64, is_inexact, unit
 from opdiff._trace import Value
 
-CHUNK = 1 << 17  # small enough to stay in cache
+_MASKED = -3e4  # below this, a number may be a mask
+_LARGEST_PLAIN = 1e15  # its square, summed over a chunk, fits in float32
+_default_tolerances = functools.cache(torch.testing._comparison.default_tolerances)
 
 
 class Tolerance(NamedTuple):
@@ -25,7 +29,7 @@ class Tolerance(NamedTuple):
 
     def resolved(self, *dtypes: torch.dtype) -> tuple[float, float]:
         """An omitted part takes `assert_close`'s default: the loosest among the dtypes."""
-        rtol, atol = torch.testing._comparison.default_tolerances(*dtypes)
+        rtol, atol = _default_tolerances(*dtypes)
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
@@ -39,13 +43,20 @@ def same_bytes(left: Value, right: Value) -> bool:
     return not left.numel or (same_place and same_hash)
 
 
-def chunks(left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(left.reshape(-1).split(CHUNK), right.reshape(-1).split(CHUNK), strict=True)
+def is_bitwise_equal(left: Tensor, right: Tensor) -> bool:
+    """For one dtype and shape. Several times as quick as `torch.equal`."""
+    if left.is_complex():
+        return torch.equal(as_comparable(left), as_comparable(right))
+    return np.array_equal(as_bits(left).numpy(force=True), as_bits(right).numpy(force=True))
 
 
 def _is_finite(tensor: Tensor) -> bool:
     """Quicker than testing each element, and wrong only by being cautious."""
     return bool(tensor.sum().isfinite())
+
+
+def is_all_finite(value: Value) -> bool:
+    return all(as_float64(chunk).isfinite().all() for (chunk,) in chunks(value.peek()))
 
 
 def is_mask(tensor: Tensor) -> Tensor:
@@ -62,7 +73,7 @@ def differences(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Both in float64 and their difference, with shared masks and non-finite values set to zero."""
     a, b = as_float64(left), as_float64(right)
     error = b - a
-    if _is_finite(error) and (a.is_complex() or not a.numel() or a.min() > -3e4):
+    if _is_finite(error) and (a.is_complex() or not a.numel() or a.min() > _MASKED):
         return a, b, error
     same = (a.isnan() & b.isnan()) | ((a == b) & ~a.isfinite()) | (is_mask(left) & is_mask(right))
     a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
@@ -71,12 +82,18 @@ def differences(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def gap(left: Tensor, right: Tensor) -> float:
     """The relative L2 distance. It is infinite if only one side has a NaN or infinity somewhere."""
-    apart = left_size = right_size = 0.0
-    for chunk in chunks(left, right):
-        a, b, error = differences(*chunk)
-        apart = math.hypot(apart, norm(error))
-        left_size, right_size = math.hypot(left_size, norm(a)), math.hypot(right_size, norm(b))
-    return relative(apart, max(left_size, right_size))
+
+    def quickly(a: Floats, b: Floats) -> tuple[float, ...] | None:
+        found = length(a), length(b), length(b - a)
+        return found if sum(found) < math.inf and a.min() > _MASKED else None
+
+    found = tallies(quickly, _lengths, *_in_memory_order(left, right))
+    *sizes, apart = (math.hypot(*column) for column in zip((0, 0, 0), *found, strict=True))
+    return relative(apart, max(sizes))
+
+
+def _lengths(left: Tensor, right: Tensor) -> tuple[float, ...]:
+    return tuple(map(norm, differences(left, right)))
 
 
 def value_gap(left: Value, right: Value) -> float:
@@ -86,12 +103,46 @@ def value_gap(left: Value, right: Value) -> float:
 
 
 def norm(tensor: Tensor) -> float:
-    length = float(torch.linalg.vector_norm(tensor))
-    return math.inf if math.isnan(length) else length
+    found = float(torch.linalg.vector_norm(tensor))
+    return math.inf if math.isnan(found) else found
 
 
 def finite_norm(value: Value) -> float:
-    return norm(as_float64(value.peek()).nan_to_num(0, 0, 0))
+    def quickly(numbers: Floats) -> float | None:
+        return found if (found := length(numbers)) < math.inf else None
+
+    def carefully(chunk: Tensor) -> float:
+        return norm(as_float64(chunk).nan_to_num(0, 0, 0))
+
+    return math.hypot(*tallies(quickly, carefully, *_in_memory_order(value.peek())))
+
+
+def length(numbers: Floats) -> float:
+    squares = float(numbers @ numbers)
+    if squares < 1e-25 and numbers.dtype == np.float32 and numbers.any():  # they have underflowed
+        return length(numbers.astype(np.float64))
+    return math.sqrt(squares)
+
+
+def mean_size(tensor: Tensor, recorded: torch.dtype) -> float:
+    """The mean absolute value, with masks and what is not finite counted as zero."""
+
+    def quickly(numbers: Floats) -> float | None:
+        size = float(np.abs(numbers).sum())
+        return size if size < -_MASKED or (size < math.inf and numbers.min() > _MASKED) else None
+
+    def carefully(chunk: Tensor) -> float:
+        size = as_float64(chunk).abs().masked_fill_(is_mask(chunk.to(recorded)), 0)
+        return float(size.nan_to_num_(0, 0).sum())
+
+    return sum(tallies(quickly, carefully, *_in_memory_order(tensor))) / tensor.numel()
+
+
+def _in_memory_order(*tensors: Tensor) -> tuple[Tensor, ...]:
+    last = tensors[-1]
+    if last.is_contiguous() or tensors[0].shape != last.shape:
+        return tensors
+    return tuple(tensor.permute(memory_order(last)) for tensor in tensors)
 
 
 def relative(apart: float, size: float) -> float:
@@ -105,56 +156,101 @@ def outside(reference: Tensor, candidate: Tensor, rtol: float, atol: float) -> T
     return ~torch.isclose(candidate.to(dtype), reference.to(dtype), rtol, atol, equal_nan=True)
 
 
-class _Worst(NamedTuple):
-    is_off: bool
-    error: float
-    position: int
+class _Tally(NamedTuple):
+    """Of one chunk."""
+
+    elements: int
+    largest: Sequence[float]  # absolute, relative, ULPs
+    lengths: Sequence[float]  # reference, candidate, error
+    off: int = 0
+    worst: tuple[float, int] = (0.0, 0)  # an error and its position
+    non_finite: Sequence[int] = (0, 0, 0, 0)  # NaNs and infinities on each side
 
 
 def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metrics:
     """The worst element is the one furthest off among those outside the tolerance, if any are."""
-    rtol, atol = tolerance.resolved(reference.dtype, candidate.dtype)
-    coarsest = max(reference.dtype, candidate.dtype, key=unit)
-    largest = np.zeros(3)  # absolute, relative, ULPs
-    lengths = np.zeros(3)  # reference, candidate, error
-    counts = np.zeros(5, int)  # off, then NaNs and infinities on each side
-    worst, start = _Worst(False, -1.0, 0), 0
-    for left, right in chunks(reference, candidate):
-        a, b = as_float64(left), as_float64(right)
-        error = (b - a).abs() if is_inexact(coarsest) else _integer_error(left, right)
-        if not _is_finite(error):
-            counts[1:] += [
-                int(test(side).sum()) for side in (a, b) for test in (torch.isnan, torch.isinf)
-            ]
-            same = (a == b) | (a.isnan() & b.isnan())
-            error = error.masked_fill(same, 0).nan_to_num(math.inf, math.inf)
-        off = outside(left, right, rtol, atol)
-        counts[0] += (off_count := int(off.count_nonzero()))
-        size, position = (error * off if off_count and _is_finite(error) else error).max(0)
-        worst = max(worst, _Worst(off_count > 0, float(size), -start - int(position)))
-        largest = np.maximum(largest, _largest_errors(error, a.abs(), b.abs(), coarsest))
-        lengths = np.hypot(lengths, [norm(part) for part in differences(left, right)])
-        start += len(left)
-    index = tuple(int(i) for i in np.unravel_index(-worst.position, reference.shape))
-    a_size, b_size, apart = lengths.tolist()
-    absolute, relative_error, ulps = largest.tolist()
-    off_count, *non_finite = counts.tolist()
+    dtypes = reference.dtype, candidate.dtype
+    limits = *tolerance.resolved(*dtypes), max(dtypes, key=unit)
+    carefully = functools.partial(_tally, *limits)
+    left, right = _in_memory_order(reference, candidate)
+    if tolerance.is_given and dtypes[0] == dtypes[1] and dtypes[0].itemsize < 4:
+        # `torch.isclose` then rounds to 16 bits as it goes, which must be followed exactly.
+        found = [carefully(*chunk) for chunk in chunks(left, right)]
+    else:
+        found = tallies(functools.partial(_plain_tally, *limits), carefully, left, right)
+    place = max(range(len(found)), key=lambda at: (found[at].off > 0, found[at].worst[0]))
+    position = sum(tally.elements for tally in found[:place]) + found[place].worst[1]
+    index = tuple(map(int, np.unravel_index(position, right.shape)))
+    if right is not candidate:
+        index = tuple(at for _, at in sorted(zip(memory_order(candidate), index, strict=True)))
+    counts, largest, lengths, off, _, non_finite = zip(*found, strict=True)
+    absolute, relative_error, ulps = map(max, zip(*largest, strict=True))
+    a_size, b_size, apart = (math.hypot(*column) for column in zip(*lengths, strict=True))
+    nans, infinities, other_nans, other_infinities = map(sum, zip(*non_finite, strict=True))
     return Metrics(
-        elements=reference.numel(),
+        elements=sum(counts),
         max_abs_error=absolute,
         max_rel_error=relative_error,
         max_ulps=ulps,
         relative_l2=relative(apart, max(a_size, b_size)),
         cosine=_cosine(a_size, b_size, apart),
-        share_off=off_count / reference.numel(),
+        share_off=sum(off) / sum(counts),
         worst_index=index,
         worst_reference=as_comparable(reference[index]).item(),
         worst_candidate=as_comparable(candidate[index]).item(),
-        reference_nans=non_finite[0],
-        reference_infinities=non_finite[1],
-        candidate_nans=non_finite[2],
-        candidate_infinities=non_finite[3],
+        reference_nans=nans,
+        reference_infinities=infinities,
+        candidate_nans=other_nans,
+        candidate_infinities=other_infinities,
     )
+
+
+def _tally(rtol: float, atol: float, coarsest: torch.dtype, left: Tensor, right: Tensor) -> _Tally:
+    a, b = as_float64(left), as_float64(right)
+    error = (b - a).abs() if is_inexact(coarsest) else _integer_error(left, right)
+    counts = [0] * 4
+    if not _is_finite(error):
+        counts = [int(test(side).sum()) for side in (a, b) for test in (torch.isnan, torch.isinf)]
+        same = (a == b) | (a.isnan() & b.isnan())
+        error = error.masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+    off = outside(left, right, rtol, atol)
+    off_count = int(off.count_nonzero())
+    size, position = (error * off if off_count and _is_finite(error) else error).max(0)
+    largest = _largest_errors(error, a.abs(), b.abs(), coarsest)
+    worst = float(size), int(position)
+    return _Tally(len(left), largest, _lengths(left, right), off_count, worst, counts)
+
+
+def _plain_tally(
+    rtol: float, atol: float, coarsest: torch.dtype, a: Floats, b: Floats
+) -> _Tally | None:
+    """The same for finite numbers without masks. The difference of near numbers is exact."""
+    if a.dtype != b.dtype:
+        a, b = a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
+    lengths = length(a), length(b), length(error := b - a)
+    if not sum(lengths) < _LARGEST_PLAIN or (lengths[0] > -_MASKED and a.min() <= _MASKED):
+        return None
+    position = int(np.abs(error, out=error).argmax())
+    if not (absolute := abs(float(b[position]) - float(a[position]))):
+        return _Tally(len(a), (0.0, 0.0, 0.0), lengths)
+    size, off_count = np.abs(a), 0
+    scratch = np.divide(error, size)
+    share = float(np.fmax.reduce(scratch))
+    if absolute > atol / 2:
+        np.multiply(size, rtol, out=scratch)
+        off = error > np.add(scratch, atol, out=scratch)
+        if off_count := int(np.count_nonzero(off)):
+            position = int(np.multiply(error, off, out=scratch).argmax())
+    info = torch.finfo(coarsest)
+    np.maximum(size, np.abs(b, out=scratch), out=size)
+    # Clearing the mantissa leaves the power of two at or below each number.
+    bits = size.view(f"i{size.itemsize}")
+    bits &= np.array(np.inf, size.dtype).view(bits.dtype)
+    if size.min() < info.tiny:
+        size[size < info.tiny] = info.tiny
+    ulps = float(np.divide(error, size, out=size).max()) / info.eps
+    worst = float(error[position]), position
+    return _Tally(len(a), (absolute, share, ulps), lengths, off_count, worst)
 
 
 def _cosine(a: float, b: float, apart: float) -> float | None:

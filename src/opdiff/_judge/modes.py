@@ -17,7 +17,7 @@ from opdiff._devices.environment import saturation_key
 from opdiff._devices.switches import SWITCHES
 from opdiff._judge.metrics import differences, norm
 from opdiff._judge.rating import judge_op, judge_part
-from opdiff._judge.replay import CannotReplay, Part, parts_of, replay
+from opdiff._judge.replay import TOO_LARGE, CannotReplay, Part, obstacle, parts_of, replay
 from opdiff._judge.scoring import Judgement
 from opdiff._ops import traits
 from opdiff._ops.products import PRODUCTS, Product
@@ -52,7 +52,12 @@ class _Fit(NamedTuple):
 def review(op: Op, judgement: Judgement, environment: Mapping[str, Any]) -> Review:
     """A second look at an op that is wrong by IEEE arithmetic. Raises `CannotReplay`."""
     device = op.output_values[0].device.partition(":")[0]
-    found = Review(judgement)
+    found, product = Review(judgement), PRODUCTS.get(op.name)
+    if obstacle(op) == TOO_LARGE:  # it was judged in slabs, and the modes need it whole
+        switch = SWITCHES.get((device, product.kind)) if product else None
+        if environment.get(saturation_key(device)) or (switch and switch.mode_in(environment)):
+            raise CannotReplay(TOO_LARGE)
+        return found
     if environment.get(saturation_key(device)) is True and (plain := _unsaturated(op)) is not op:
         note = (
             f"On {device}, overflow saturates: infinities become the largest number, and NaNs "
@@ -61,7 +66,6 @@ def review(op: Op, judgement: Judgement, environment: Mapping[str, Any]) -> Revi
         op, found = plain, Review(judge_op(plain), note)
     if device == "npu" and found.judgement.is_wrong and _is_tanh_gelu(op):
         return Review(found.judgement, _TANH_GELU)
-    product = PRODUCTS.get(op.name)
     if found.judgement.is_wrong and product and (device, product.kind) in SWITCHES:
         with contextlib.suppress(CannotReplay):  # the first judgement then stands
             return _review_product(op, product, device, environment) or found

@@ -17,18 +17,19 @@ from torch import Tensor
 from opdiff._findings import SIDES, Side
 from opdiff._judge import symptoms
 from opdiff._judge.budget import as_rows, shaken
+from opdiff._judge.chunking import CHUNK
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.departures import Departures
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import on_sides
-from opdiff._judge.metrics import differences, norm
+from opdiff._judge.metrics import differences, is_all_finite, norm
 from opdiff._judge.pairs import Pair
 from opdiff._judge.replay import Part
 from opdiff._judge.rerun import Rerun
 from opdiff._judge.results import ResultPair
 from opdiff._judge.wording import number
 from opdiff._ops import tables
-from opdiff._ops.numbers import as_float64, is_inexact, unit
+from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Value
 
 RUINED = 0.25  # the relative change of a result that counts as ruin
@@ -42,11 +43,17 @@ def damage(result: ResultPair, got: Tensor, want: Tensor) -> float:
     """The relative distance: of the worst row for an output, of the whole tensor for a gradient."""
     if got.shape != want.shape:
         return math.inf
-    want, _, error = differences(want, got)
-    if not error.isfinite().all():
+    lengths, dim = [], None if result.kind == "gradient" else 1
+    rows = [x.reshape(-1, 1) if dim is None else as_rows(x) for x in (want, got)]
+    for chunk in zip(*(x.split(max(CHUNK // x.shape[1], 1)) for x in rows), strict=True):
+        kept, _, error = differences(*chunk)
+        lengths.append(
+            torch.stack([torch.linalg.vector_norm(x, dim=dim).view(-1) for x in (error, kept)])
+        )
+    both = torch.cat(lengths, 1)
+    apart, size = torch.linalg.vector_norm(both, dim=1, keepdim=True) if dim is None else both
+    if not apart.isfinite().all():
         return math.inf
-    both = [x.reshape(1, -1) if result.kind == "gradient" else as_rows(x) for x in (error, want)]
-    apart, size = (torch.linalg.vector_norm(rows, dim=1) for rows in both)
     return float((apart / size.clamp_min(norm(size) / math.sqrt(len(size)) + 1e-300)).max())
 
 
@@ -133,7 +140,7 @@ class PrecisionJudge:
                     return False
                 return apart * result.size >= RUINED * self._usual_size(result)
             # Both sides' gradients overflow in GradScaler's first steps.
-            finite = (as_float64(value.peek()).isfinite().all() for value in result.values)
+            finite = map(is_all_finite, result.values)
             return result.kind == "output" or any(finite)
 
         # Outputs first, then the worst, since only a few get a bisection.

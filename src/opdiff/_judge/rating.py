@@ -19,8 +19,10 @@ from opdiff._judge.budget import (
     output_unit,
     pooled,
 )
-from opdiff._judge.metrics import Tolerance, gap, outside
+from opdiff._judge.metrics import Tolerance, gap, is_bitwise_equal, outside
+from opdiff._judge.projecting import screen_matmul
 from opdiff._judge.replay import (
+    TOO_LARGE,
     CannotReplay,
     Part,
     bind,
@@ -30,15 +32,25 @@ from opdiff._judge.replay import (
     replay,
     run,
 )
-from opdiff._judge.scoring import Judgement, excess, index_of_largest
+from opdiff._judge.scoring import (
+    PLAINLY_RIGHT,
+    Judgement,
+    Sums,
+    excess,
+    index_of_largest,
+    sums_of,
+    total,
+)
+from opdiff._judge.slabs import Cut, cut_of
 from opdiff._judge.wording import number, percent
 from opdiff._ops import dropout, replayable, traits
 from opdiff._ops.choices import picked
 from opdiff._ops.factorisations import IDENTITIES, UNIQUE_OUTPUTS
-from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
+from opdiff._ops.numbers import as_float64, is_inexact, unit
 from opdiff._trace import Op, Value
 
-_PLAINLY_RIGHT = 0.5
+_SCREENED = 1 << 17  # elements in a slab that stays in cache
+_LARGEST_WHOLE, _SLAB = 1 << 25, 1 << 21  # a replay holds up to ten float64 copies
 # Below these scores, an op may be three times as wrong as torch's own CPU kernel.
 _STOCK_EXCUSES = 16
 _STOCK_EXCUSES_NARROW = 1.5
@@ -52,9 +64,11 @@ def judge_op(op: Op) -> Judgement:
         judgement = _judge_dropout(dataclasses.replace(op, rng=None))
         if judgement.is_wrong:  # otherwise its draw has still to be compared with the other side's
             return judgement
-    if reason := obstacle(op):
+    if (reason := obstacle(op)) == TOO_LARGE and all(map(cut_of, parts_of(op))):
+        reason = obstacle(op, in_slabs=True)
+    if reason:
         raise CannotReplay(reason)
-    judged: Iterable[Judgement] = (judge_part(part) for part in parts_of(op) if part.outputs)
+    judged: Iterable[Judgement] = (_judge_by_size(part) for part in parts_of(op) if part.outputs)
     if op.name in IDENTITIES and not is_formula(op):
         judged = _judge_factors(parts_of(op)[0])
     return _worst(judged)
@@ -62,6 +76,64 @@ def judge_op(op: Op) -> Judgement:
 
 def _worst(judged: Iterable[Judgement]) -> Judgement:
     return max(judged, key=lambda judgement: judgement.score, default=_FLAWLESS)
+
+
+def _judge_by_size(part: Part) -> Judgement:
+    """A screen can only clear an op. Blame always comes from a replay."""
+    size = max(value.numel for value in (*part.inputs, *part.output_values))
+    if size <= _SCREENED // 4 or (cut := cut_of(part)) is None:
+        return judge_part(part)
+    registration = traits.registration(part.op)
+    has_budget = registration.rtol is registration.atol is None and not traits.is_exact(part.op)
+    if has_budget and cut.terms and (cleared := screen_matmul(part)):
+        return cleared
+    if size > _SCREENED and not cut.terms:
+        screened = _screen(cut) if has_budget else _in_slabs(cut, _SCREENED)
+        if screened and not screened.is_wrong:
+            return screened
+    return judge_part(part) if size <= _LARGEST_WHOLE else _in_slabs(cut, _SLAB)
+
+
+def _in_slabs(cut: Cut, size: int) -> Judgement:
+    judged = ((slab, judge_part(slab.part)) for slab in cut.slabs(size))
+    slab, worst = max(judged, key=lambda entry: (entry[1].score, entry[1].error or 0))
+    return dataclasses.replace(worst, part=cut.part, slab=slab) if worst.part else worst
+
+
+def _screen(cut: Cut) -> Judgement | None:
+    """Replays slab by slab, in cache, under a budget that is at most that of a whole replay."""
+    if not all(value.dtype.is_floating_point for value in cut.part.output_values):
+        return None
+    found: dict[int, list[Sums]] = {at: [] for at in cut.part.outputs}
+    for part, _ in cut.slabs(_SCREENED):
+        want = {at: _widened(exact) for at, exact in replay(part).items()}
+        got = {at: part.op.output_values[at].peek() for at in part.outputs}
+        if any(at not in want or want[at].shape != got[at].shape for at in got):
+            return None
+        # One slab is enough to tell how large the error of correct rounding is.
+        if all(found[at] and found[at][-1].apart and _is_rounded(got[at], want[at]) for at in got):
+            continue
+        for at, sums in _slab_sums(part, got, want).items():
+            if sums.peak == math.inf:
+                return None
+            found[at].append(sums)
+    worst = _worst(total(pieces).judgement(cut.part) for pieces in found.values())
+    return worst if worst.score <= PLAINLY_RIGHT else None
+
+
+def _is_rounded(got: Tensor, want: Tensor) -> bool:
+    return is_bitwise_equal(got, want.to(got.dtype))
+
+
+def _slab_sums(part: Part, got: Outputs, want: Outputs) -> dict[int, Sums]:
+    spread = {at: least_spread(part, at, want[at]) for at in want}
+    found = {at: sums_of(part, at, got[at], want[at], spread[at]) for at in want}
+    if _worst(sums.judgement(part) for sums in found.values()).score > PLAINLY_RIGHT:
+        for at, change in conditioning(part, want).items():
+            if not is_elementary(part.op):
+                change = pooled(change, spread[at], across_rows=False)
+            found[at] = sums_of(part, at, got[at], want[at], change)
+    return found
 
 
 def _judge_dropout(op: Op) -> Judgement:
@@ -125,7 +197,7 @@ def judge_part(part: Part) -> Judgement:
 
 
 def _are_equal(got: Tensor, want: Tensor) -> bool:
-    return got.dtype == want.dtype and torch.equal(as_comparable(got), as_comparable(want))
+    return got.dtype == want.dtype and is_bitwise_equal(got, want)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -162,7 +234,7 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
     def rate(outputs: Outputs) -> Judgement:
         return _worst(excess(part, at, outputs[at], want[at], spread[at]) for at in want)
 
-    if (judgement := rate(got)).score <= _PLAINLY_RIGHT:
+    if (judgement := rate(got)).score <= PLAINLY_RIGHT:
         return judgement
     for at, change in conditioning(part, want).items():
         spread[at] = (

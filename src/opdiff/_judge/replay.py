@@ -6,7 +6,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from opdiff._trace.model import GRAPH_OUTPUTS
 
 Reader = Callable[[Value], Tensor]
 _MOST_ELEMENTS = 1 << 29  # 4 GiB in float64, and replay needs several copies
+TOO_LARGE = "too large"
 _SIZE_ARGUMENTS = ("size", "output_size", "input_sizes", "repeats")
 
 
@@ -32,11 +33,15 @@ class CannotReplay(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """An op, or for one over lists such as `_foreach_add`, what it does to one member."""
+    """An op, or for one over lists such as `_foreach_add`, what it does to one member.
+
+    `whole` is the part that this one is a slab of.
+    """
 
     op: Op
     member: int | None
     outputs: tuple[int, ...]
+    whole: "Part | None" = field(default=None, kw_only=True)
 
     @property
     def key(self) -> tuple[int, int]:
@@ -93,7 +98,7 @@ def is_formula(op: Op) -> bool:
     return traits.registration(op).reference is not None or op.name in FORMULAS
 
 
-def obstacle(op: Op) -> str | None:
+def obstacle(op: Op, *, in_slabs: bool = False) -> str | None:
     """Why the op cannot be replayed, where that is known without trying."""
     if op.rng is not None:
         return "random"
@@ -106,11 +111,11 @@ def obstacle(op: Op) -> str | None:
     if op.name in FORMULAS and traits.registration(op).reference is None and (why := uncovered(op)):
         return why
     for value in (*traits.read_inputs(op).values(), *op.output_values):
-        if value.skipped or value.numel > _MOST_ELEMENTS:
-            return value.skipped or "too large"
+        if value.skipped or value.numel > max(_MOST_ELEMENTS, in_slabs * value.storage_bytes):
+            return value.skipped or TOO_LARGE
     # A size from someone else's file must not decide how much memory is taken here.
-    room = max((value.numel for value in (*op.input_values, *op.output_values)), default=0)
-    for sizes in map(op.arguments.get, _SIZE_ARGUMENTS):
+    for sizes in filter(None, map(op.arguments.get, _SIZE_ARGUMENTS)):
+        room = max((value.numel for value in (*op.input_values, *op.output_values)), default=0)
         is_shape = isinstance(sizes, list) and all(type(size) is int for size in sizes)
         if is_shape and math.prod(sizes or ()) > max(room, 1 << 20):
             return "sizes that do not fit its output"

@@ -34,6 +34,10 @@ def as_float64(tensor: Tensor) -> Tensor:
     return tensor.double()
 
 
+def as_bits(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().view(_INTEGER_OF_SIZE[tensor.dtype.itemsize])
+
+
 def as_comparable(tensor: Tensor) -> Tensor:
     """In the narrowest dtype that holds the tensor exactly and that torch can compute with."""
     dtype = tensor.dtype

@@ -55,6 +55,23 @@ ELEMENTARY = names("add sub rsub mul div sqrt rsqrt reciprocal abs pow exp")
 
 MATMULS = names("mm bmm addmm baddbmm addbmm _addmm_activation mv addmv dot vdot matmul linear")
 
+# The two arguments that are multiplied. Any other tensor is added to the product.
+FACTORS = {
+    **dict.fromkeys(names("mm bmm"), ("self", "mat2")),
+    "aten.addmm": ("mat1", "mat2"),
+    "aten.baddbmm": ("batch1", "batch2"),
+}
+# Each element comes from the same place in the inputs, although torch has no pointwise tag on them.
+SAME_PLACE = names("""
+    _to_copy copy gelu gelu_backward silu_backward hardswish hardswish_backward leaky_relu_backward
+    elu_backward softplus_backward mish_backward hardtanh_backward masked_fill
+""")
+# Treat each row alone. It starts at `dim`, or has the `normalized_shape`.
+ROW_WISE = names("""
+    softmax log_softmax _softmax _log_softmax _safe_softmax _softmax_backward_data
+    _log_softmax_backward_data native_layer_norm layer_norm cumsum
+""")
+
 # Ops with a formula that add up no more than a few terms for an element, as pointwise ops do.
 ELEMENTWISE = names("""
     native_dropout native_dropout_backward npu._npu_dropout npu.npu_dropout_backward

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from opdiff._judge.budget import working_unit
+from opdiff._judge.chunking import chunks
 from opdiff._judge.compiled.calls import Sighting
 from opdiff._judge.compiled.probes import Known, Probe
-from opdiff._judge.metrics import chunks, differences, norm, same_bytes
+from opdiff._judge.metrics import differences, norm, same_bytes
 from opdiff._judge.replay import Part, bind
 from opdiff._ops.choices import CHOICES, picked
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact
