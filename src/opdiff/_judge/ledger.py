@@ -164,7 +164,7 @@ class Ledger:
             "doubts": tuple(self.doubts),
             "notes": tuple(dict.fromkeys(self.notes)),
             "unpaired": tuple(Unpaired(*key, count) for key, count in self._unpaired.items()),
-            "differences": tuple(self.differences),
+            "differences": self.differences,
             "agreeing_before": int((np.asarray(self._compared) < first).sum()),
             "inheriting": self.inheriting,
             "alignment": self.alignment,
