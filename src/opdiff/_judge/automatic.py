@@ -147,7 +147,8 @@ class AutomaticJudge:
             self._ledger.skipped("unused")
             return
         finding = None
-        if (unknown or doubt) and not is_explained:
+        # What a collective inherits is in the other ranks' traces, and `ranks` judges it.
+        if (unknown or doubt) and not is_explained and pair.candidate.kind != "collective":
             obstacle = unknown.obstacle if unknown else doubt
             finding = judge_by_sides(pair, obstacle, inherits, self.departures.drift)
         if finding:

@@ -21,7 +21,7 @@ OpKey = tuple[Side, int]
 UNPAIRED = "unpaired"
 
 
-def _is_weak(finding: Finding) -> bool:
+def is_weak(finding: Finding) -> bool:
     """These describe noise or ignorance, and yield to any finding that names a fault."""
     return finding.cause in ("precision", "random") or (
         finding.cause == "tolerance" and "rtol" not in finding.details
@@ -141,7 +141,7 @@ class Ledger:
             )
             for group in groups.values()
         ]
-        if culprit := next((finding for finding in merged if not _is_weak(finding)), None):
+        if culprit := next((finding for finding in merged if not is_weak(finding)), None):
             merged.sort(key=lambda finding: finding is not culprit)
         return tuple(merged)
 

@@ -127,7 +127,7 @@ INCIDENTAL_ARGUMENTS = frozenset({
     "memory_format", "non_blocking", "generator", "output_mask", "cudnn_enable", "cudnn_enabled",
     "bias_sizes", "sparse_grad", "out_int32", "return_debug_mask", "compute_log_sumexp", "unsafe",
     "grad_input_mask", "max_q", "max_k", "acl_format", "customize_dtype", "gen_mask_parallel",
-    "sync", "softmax_layout", "numels",
+    "sync", "softmax_layout", "numels", "exchange",
 })  # fmt: skip
 
 # The argument of a backward op that says which side of a kink the forward pass took.
