@@ -1,22 +1,24 @@
 """Opens traces, has them judged, and wraps the outcome in a report."""
 
-import dataclasses
-import functools
 import os
+import sys
+from pathlib import Path
 
-from opdiff._devices.targets import parse_target
 from opdiff._errors import OpdiffError
 from opdiff._findings import Side
-from opdiff._import import is_imported, judge_imported
-from opdiff._judge import Progress, judge_one, judge_pair
-from opdiff._judge.elsewhere import check_on
-from opdiff._judge.kernels import check_kernel
+from opdiff._import import is_imported
+from opdiff._judge import Progress
 from opdiff._judge.metrics import Tolerance
-from opdiff._judge.sketched import judge_sketches
+from opdiff._judge.ranks.collectives import with_lone_collectives
+from opdiff._judge.sketched import SketchedOutcome
 from opdiff._ops.registry import check_tolerances
 from opdiff._report.estimated import EstimatedReport
+from opdiff._report.judging import judge_alone, judge_traces
+from opdiff._report.ranks import workers
+from opdiff._report.ranks.comparing import check_job, compare_jobs
 from opdiff._report.report import Report
 from opdiff._trace import Trace
+from opdiff._trace.folders import is_folder
 
 FilePath = str | os.PathLike[str]
 
@@ -31,7 +33,8 @@ def compare(
     """Compare two traces, and name the first op at which they part.
 
     With no tolerance, each op is held to what rounding can explain. With `rtol` or `atol`, the
-    culprit is the first aligned op outside `torch.isclose`.
+    culprit is the first aligned op outside `torch.isclose`. The candidate may be a folder of ranks,
+    and the reference another, or the trace of a single process.
 
     Example:
         report = opdiff.compare("cuda.h5", "npu.h5")
@@ -44,26 +47,47 @@ def compare_files(
     reference: FilePath, candidate: FilePath, tolerance: Tolerance, progress: Progress
 ) -> Report:
     check_tolerances(*tolerance)
+    if is_folder(reference) or is_folder(candidate):
+        report = compare_jobs(Path(reference), Path(candidate), tolerance, progress, workers.alone)
+        assert report is not None
+        return report
     with Trace(reference) as left, Trace(candidate) as right:
         traces: dict[Side, Trace] = {"reference": left, "candidate": right}
-        if is_imported(left) or is_imported(right):
-            return Report(judge_imported(left, right, tolerance, progress), traces, tolerance)
-        if "sketch" in (left.level, right.level):
-            estimated = judge_sketches(left, right, tolerance, progress)
-            return EstimatedReport(estimated, traces, tolerance)
-        outcome = judge_pair(left, right, tolerance, progress)
-        if left.golden is not None and outcome.verdict == "match":
-            found = judge_sketches(left, right, tolerance, progress).findings
-            lost = tuple(finding for finding in found if "lost" in finding.details)
-            outcome = dataclasses.replace(outcome, findings=lost)
-        return Report(outcome, traces, tolerance)
+        outcome = judge_traces(left, right, tolerance, progress)
+        if not (tolerance.is_given or is_imported(left) or is_imported(right)):
+            outcome = with_lone_collectives(outcome, traces)
+        kind = EstimatedReport if isinstance(outcome, SketchedOutcome) else Report
+        return kind(outcome, traces, tolerance)
+
+
+def compare_as_command(
+    reference: Path, candidate: Path, tolerance: Tolerance, progress: Progress
+) -> Report:
+    """Under torchrun the processes share the ranks, and all but the first exit here, silently."""
+    if not workers.is_launched():
+        return compare_files(reference, candidate, tolerance, progress)
+    is_first, report = os.environ.get("RANK") == "0", None
+    try:
+        check_tolerances(*tolerance)
+        if is_folder(reference) or is_folder(candidate):
+            shown = progress if is_first else no_progress
+            report = compare_jobs(reference, candidate, tolerance, shown, workers.shared)
+        elif is_first:
+            return compare_files(reference, candidate, tolerance, progress)
+    except OpdiffError as error:
+        if is_first:
+            raise
+        workers.give_up(error)
+    if report is None:
+        sys.exit(0)
+    return report
 
 
 def check(trace: FilePath, *, on: str | None = None) -> Report:
     """Judge one trace with no reference: each op against float64, from its own inputs.
 
     Args:
-        trace: the trace to judge.
+        trace: the trace to judge, or a folder of ranks.
         on: a target. Each op is run there from its recorded inputs, and that result is judged.
 
     Example:
@@ -73,25 +97,7 @@ def check(trace: FilePath, *, on: str | None = None) -> Report:
 
 
 def check_file(path: FilePath, on: str | None, progress: Progress) -> Report:
-    replay, subject = functools.partial(check_kernel, "candidate"), "The kernel"
-    if on is not None:
-        target = parse_target(on)
-        target.check_backend()
-        if target.autocast_dtype or target.backend or "sdpa-math" in target.modifiers:
-            raise OpdiffError(
-                f"{target} would choose other ops, and `check` replays the recorded ones. Use a "
-                "cast such as +bf16, or record the model on that target."
-            )
-        replay, subject = (
-            functools.partial(check_on, target, target.device()),
-            f"On {target}, the kernel",
-        )
+    if is_folder(path):
+        return check_job(Path(path), on, progress)
     with Trace(path) as trace:
-        if trace.level == "sketch":
-            raise OpdiffError(
-                f"{path} holds sketches, and `check` replays each op from its inputs. Record it "
-                "at the level 'full', or compare it with another trace."
-            )
-        if on is None:
-            replay = functools.partial(replay, environment=trace.environment)
-        return Report(judge_one(trace, replay, subject, progress), {"candidate": trace}, on=on)
+        return Report(judge_alone(trace, on, progress), {"candidate": trace}, on=on)

@@ -3,10 +3,14 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from opdiff._errors import TraceError
+from opdiff._trace.model import Op
+from opdiff._trace.reader import Trace
+from opdiff._trace.schema import KINDS
 
-MOST_RANKS = 1 << 20
+MOST_RANKS = 1_000_000
 _NAME = re.compile(r"rank(0|[1-9][0-9]{0,5})\.h5")
 
 
@@ -26,3 +30,11 @@ def rank_files(folder: Path) -> dict[int, Path]:
     except OSError as error:
         raise TraceError(f"{folder} cannot be read: {error.strerror}.") from None
     return {rank: rank_file(folder, rank) for rank in ranks}
+
+
+def notes(trace: Trace, topic: str) -> list[dict[str, Any]]:
+    return trace._notes(topic)
+
+
+def collectives(trace: Trace) -> list[Op]:
+    return list(trace.select("kind", KINDS.index("collective")))

@@ -19,7 +19,7 @@ from opdiff._capture.signatures import Signature
 from opdiff._ops.collectives import COLLECTIVES, WAIT, WRAPPING_NAMESPACES, Collective
 
 if TYPE_CHECKING:
-    from opdiff._capture.recorder import Recorder
+    from opdiff._capture.recorder import Call, Recorder
 
 
 class _Own(threading.local):
@@ -86,6 +86,13 @@ class Distributed:
                 flight.on_landing.append(add)
             else:
                 add()
+
+    def makes_gradient(self, call: "Call") -> bool:
+        """Of an op in a leaf's node. DDP's hook runs there too, and fills a bucket."""
+        leaf = call.where.leaf
+        if not self.is_in_use or leaf is None or leaf.grad is None:
+            return call.signature.kind != "collective"
+        return call.signature.name in ("aten.add_", "aten.add")  # as gradients accumulate
 
     def label_again(self, module: torch.nn.Module) -> None:
         """While a module runs, FSDP gives it other parameters than those that it has at rest."""
@@ -161,8 +168,6 @@ class Distributed:
         described = self._describer.describe(collective, signature.bind(args, kwargs))
         recorded = Signature(signature.name, kind="collective", writes=("out",), may_draw=False)
         call = self.recorder.begin(recorded, described, mode.thread, mode.scope)
-        if call is not None:  # DDP issues it from a gradient's node, yet it is not that gradient
-            call.where = call.where._replace(leaf=None)
         try:
             result = run_kernel(func, args, kwargs)
         except BaseException:

@@ -42,12 +42,15 @@ class Flight:
         self.extents = _extents(self.filled + self.fresh)
 
     def has_finished(self) -> bool:
+        """Without an error. A future's callbacks run just before its work counts as completed."""
         if self.work is None:
             return False
-        if self.work.is_completed():
-            return True
-        try:  # callbacks run, and waiters wake, just before the work counts as completed
-            return bool(self.work.get_future().done())
+        try:
+            future = self.work.get_future()
+        except RuntimeError:  # a receive has none
+            return bool(self.work.is_completed())
+        try:
+            return bool(future.done() and future.value() is not None)
         except RuntimeError:
             return False
 
@@ -95,7 +98,7 @@ class Flights:
                 if flight.has_finished():
                     self._land(flight, 0)
             if names := ", ".join(sorted({each.call.signature.name for each in self.waiting})):
-                text = f"Collectives that the program never waited for are left out: {names}"
+                text = f"Collectives that failed or were never waited for are left out: {names}"
                 self._recorder.note("remark", {"text": text})
             self.waiting.clear()
 

@@ -105,10 +105,11 @@ def _follow_resizes(distributed: "Distributed", stack: contextlib.ExitStack) -> 
 
 
 def _follow_rebuilds(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
-    rebuild = dist.Reducer._rebuild_buckets
+    owner = torch._C._distributed_c10d.Reducer
+    rebuild = owner._rebuild_buckets
 
     def recorded_rebuild(reducer: Any) -> Any:
         with distributed.leaving_out_integers():
             return rebuild(reducer)
 
-    replace(stack, dist.Reducer, "_rebuild_buckets", recorded_rebuild)
+    replace(stack, owner, "_rebuild_buckets", recorded_rebuild)

@@ -1,0 +1,49 @@
+"""Reads a collective's record: who took part, and which of their records belong to it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from opdiff._ops.collectives import COLLECTIVES, Collective
+from opdiff._trace import Op
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """`key` is the same on every rank. `member` and `peer` are positions in `ranks`."""
+
+    key: Hashable
+    collective: Collective
+    ranks: tuple[int, ...]
+    member: int
+    peer: int
+    pieces: tuple[int, ...]
+
+    @property
+    def senders(self) -> tuple[int, ...]:
+        """The ranks whose inputs make this rank's result."""
+        pattern = self.collective.pattern
+        if pattern in ("broadcast", "scatter", "recv"):
+            return (self.ranks[self.peer],)
+        is_unused = pattern in ("reduce", "gather") and self.member != self.peer
+        return () if is_unused or pattern in ("send", "barrier") else self.ranks
+
+
+def _are_counts(items: object) -> bool:
+    return isinstance(items, list) and all(type(item) is int and item >= 0 for item in items)
+
+
+def exchange_of(op: Op) -> Exchange | None:
+    """None where the record does not say, as for a receive from any source."""
+    collective, given = COLLECTIVES.get(op.name), op.arguments.get("exchange")
+    if collective is None or not isinstance(given, dict):
+        return None
+    ranks, pieces, peer = given.get("ranks"), given.get("pieces", []), op.arguments.get("peer", 0)
+    member, number = given.get("member"), given.get("number")
+    if not all(map(_are_counts, (ranks, pieces, [member, number, peer]))):
+        return None
+    assert isinstance(ranks, list) and isinstance(member, int)
+    if max(member, peer) >= len(ranks):
+        return None
+    ends = {"send": (member, peer), "recv": (peer, member)}.get(collective.pattern)
+    key = repr(given.get("group")), tuple(ranks), ends, repr(given.get("tag")), number
+    return Exchange(key, collective, tuple(ranks), member, peer, tuple(pieces))

@@ -1,0 +1,121 @@
+"""Says why a job's tensor is not its share of the single process's, and on which rank."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opdiff._findings import Finding
+from opdiff._judge import explanations
+from opdiff._judge.constants import argument_differences
+from opdiff._judge.dataflow import Dataflow, TooManyOps
+from opdiff._judge.metrics import Tolerance, measure, norm
+from opdiff._judge.ranks.blame import Placed
+from opdiff._judge.ranks.jobs import Job, listed
+from opdiff._judge.ranks.sharded.fitting import Fit, Fitter
+from opdiff._judge.ranks.sharded.pairing import is_plumbing
+from opdiff._judge.wording import number, op_list
+from opdiff._ops import traits
+from opdiff._ops.numbers import as_float64
+from opdiff._trace import Op, Value
+
+_LONGEST_DETOUR = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """The first op of a chain whose outputs do not fit. `fits` has the ranks that are off."""
+
+    op: Op
+    twins: Mapping[int, Op]
+    fits: Mapping[int, Fit]
+    allowed: float
+
+
+def _evidence(fit: Fit) -> str:
+    wanted, got = as_float64(fit.wanted), as_float64(fit.got)
+    factor = norm(got) / max(norm(wanted), 1e-300)
+    if abs(factor - 1) > 1e-3 and norm(got - factor * wanted) < 1e-3 * fit.apart * norm(got):
+        return f"{number(factor, 4)} times the reference's"
+    return f"{number(fit.apart)} from the reference's in relative L2"
+
+
+def _first_off(fits: Mapping[int, Fit]) -> tuple[int, Fit]:
+    """The lowest of the ranks that are about as far off as any."""
+    worst = max(fit.apart for fit in fits.values())
+    return next((rank, fit) for rank, fit in fits.items() if fit.apart >= worst / 2)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """`pairs` has each rank's op for each of the single process's."""
+
+    single: Dataflow
+    job: Job
+    pairs: Mapping[int, Mapping[int, int]]
+    fitter: Fitter
+    allowed_for: Callable[[Value], float]
+
+    def explain(self, mismatch: Mismatch) -> Placed:
+        op, twins = mismatch.op, mismatch.twins
+        rank, fit = _first_off(mismatch.fits)
+        if op.rng is not None:
+            return Placed.on(rank, explanations.random("candidate", twins[rank], op))
+        for member in dict.fromkeys([rank, *fit.layout.ranks]):
+            differing = argument_differences(op, twins[member], 0.0)
+            if plain := next((each for each in differing if each.is_plain), None):
+                return Placed.on(member, explanations.argument(twins[member], plain, None))
+        inputs = {member: traits.read_inputs(twin) for member, twin in twins.items()}
+        for place, value in traits.read_inputs(op).items():
+            parts = {member: own[place] for member, own in inputs.items() if place in own}
+            is_final = op.phase != "backward" and bool(value.label or op.phase == "optimizer")
+            fits = self.fitter.fit(value, parts, is_final=is_final)
+            if off := {r: f for r, f in fits.items() if f.apart > self.allowed_for(value)}:
+                member, first = _first_off(off)
+                return self.explain_value(value, member, parts[member], twins[member], first)
+        whose = f"Summed over {listed(fit.layout.ranks)}, its" if fit.layout.ranks[1:] else "Its"
+        message = (
+            f"{whose} result is {_evidence(fit)}, where its inputs explain "
+            f"{number(mismatch.allowed, 1)}. Each rank's inputs are a share of the reference's, so "
+            "the ranks may hold the same share, or a sum or a statistic across them is missing."
+        )
+        metrics = measure(fit.wanted, fit.got, Tolerance())
+        return Placed.on(
+            rank, Finding.at(twins[rank], "candidate", "structure", message, metrics=metrics)
+        )
+
+    def explain_value(self, whole: Value, rank: int, own: Value, reader: Op, fit: Fit) -> Placed:
+        """No paired op made the difference, so the data did, or ops that only one side runs."""
+        metrics = measure(fit.wanted, fit.got, Tolerance())
+        flow, pairs = Dataflow("candidate", self.job.traces[rank]), self.pairs[rank]
+        mine, theirs = _detour(flow, own, set(pairs.values())), _detour(self.single, whole, pairs)
+        written = [op for op in mine if not is_plumbing(op)]
+        exchanged = [op for op in mine if op.kind == "collective"]
+        is_data = self.single.writer(whole) is None or not (mine or theirs or own.writer)
+        if not written and (is_data or (whole.label and not theirs)):
+            name = f"`{whole.label}`" if whole.label else "An input"
+            message = (
+                f"{name} ({own}) is no share of the reference's ({whole}). The closest one is "
+                f"{number(fit.apart)} away in relative L2."
+            )
+            details = {"tensor": whole.label or None}
+            found = Finding.at(reader, "candidate", "input", message, details=details)
+            return Placed.on(rank, found)
+        culprit = written[0] if written else exchanged[-1] if exchanged and not theirs else reader
+        message = (
+            f"The rank runs {op_list(mine)} where the reference runs {op_list(theirs)}. "
+            f"What comes of it is {_evidence(fit)}."
+        )
+        return Placed.on(
+            rank, Finding.at(culprit, "candidate", "structure", message, metrics=metrics)
+        )
+
+
+def _detour(flow: Dataflow, value: Value, paired: Mapping[int, int] | set[int]) -> list[Op]:
+    """The computing ops between the value and the paired ones that it comes from."""
+    step = writer.step if (writer := flow.writer(value)) else 0
+    try:
+        parts = flow.ancestors(
+            [value], lambda p: p.op.index not in paired and p.op.step == step, _LONGEST_DETOUR
+        )
+    except TooManyOps:
+        return []
+    return [op for op in dict.fromkeys(p.op for p in parts) if traits.role(op) == "compute"]

@@ -1,0 +1,1 @@
+"""Compares and checks folders of ranks."""

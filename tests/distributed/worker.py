@@ -1,0 +1,29 @@
+"""One rank of a job that records many scenarios, each to a folder of its name."""
+
+import datetime
+import json
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from programs import Setting, prepared
+
+import opdiff
+
+
+def record(name, program, level="full", is_rerun=False, **setting):
+    run, fault = prepared(program, Setting(**setting))
+    with fault, opdiff.record(name, level, overwrite=True):
+        recorded = run()
+    if is_rerun:
+        plain = prepared(program, Setting(**setting))[0]()
+        assert all(map(torch.equal, recorded, plain)), f"recording changed the results of {name}"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", FutureWarning)
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    for name, scenario in json.loads(sys.argv[1]).items():
+        record(name, **scenario)
+    dist.destroy_process_group()
