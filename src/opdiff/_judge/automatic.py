@@ -13,7 +13,7 @@ from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, ker
 from opdiff._judge.ledger import UNPAIRED, Ledger
 from opdiff._judge.lineage import inputs_of, on_sides
 from opdiff._judge.metrics import Tolerance, value_gap
-from opdiff._judge.pairs import Pair, coarsest_unit, ops_in
+from opdiff._judge.pairs import Pair, ValuePair, coarsest_unit, ops_in
 from opdiff._judge.results import ResultPair, named_results
 from opdiff._judge.wording import other
 from opdiff._ops import traits
@@ -127,10 +127,10 @@ class AutomaticJudge:
             self._judge_differing(pair)
 
     def _garbage_in(self, pair: Pair) -> str | None:
-        noise = 4 * (coarsest_unit(*pair.ops) + self.departures.drift)
-        is_garbage = self._garbage.explains_pair(
-            pair, not pair.is_identical, lambda values: value_gap(*values) <= noise
-        )
+        def agree(values: ValuePair) -> bool:
+            return value_gap(*values) <= 4 * (coarsest_unit(*pair.ops) + self.departures.drift)
+
+        is_garbage = self._garbage.explains_pair(pair, not pair.is_identical, agree)
         return UNINITIALISED if is_garbage else None
 
     def _judge_differing(self, pair: Pair) -> None:

@@ -21,7 +21,7 @@ _SMALLEST_SHARE = 0.02
 # Finding the shares takes a float64 forward and backward pass on each side, with whole tensors.
 _MOST_OPS, _MOST_ELEMENTS = 20_000, 1 << 26
 # Drift below this is float32's own noise, and is explained only where that is quick.
-_SLIGHT, _QUICK_OPS, _QUICK_ELEMENTS = 1e-4, 2000, 1 << 24
+_SLIGHT, _QUICK_OPS, _QUICK_ELEMENTS = 1e-4, 1000, 1 << 24
 
 
 def drift_per_step(
@@ -67,12 +67,14 @@ def contributions(
     if not outputs:
         return ()
     result = max(outputs, key=lambda result: result.gap)
+    is_slight = result.gap < _SLIGHT
     try:
-        routes = [_route(flows[side], value) for side, value in on_sides(result.values)]
+        limit = _QUICK_OPS if is_slight else _MOST_OPS
+        routes = [_route(flows[side], value, limit) for side, value in on_sides(result.values)]
     except TooManyOps:
         return ()
     elements = sum(v.numel for parts in routes for part in parts for v in part.dependencies)
-    if result.gap < _SLIGHT and (elements > _QUICK_ELEMENTS or sum(map(len, routes)) > _QUICK_OPS):
+    if is_slight and elements > _QUICK_ELEMENTS:
         return ()
     reference, candidate = result.values
     direction = differences(reference.peek(), candidate.peek().reshape(reference.shape))[2]
@@ -90,9 +92,9 @@ def contributions(
     )
 
 
-def _route(flow: Dataflow, result: Value) -> list[Part]:
+def _route(flow: Dataflow, result: Value, limit: int) -> list[Part]:
     step = writer.step if (writer := flow.writer(result)) else 0
-    parts = flow.ancestors([result], lambda part: part.op.step >= step, _MOST_OPS)
+    parts = flow.ancestors([result], lambda part: part.op.step >= step, limit)
     if any(v.numel > _MOST_ELEMENTS for part in parts for v in (*part.inputs, *part.output_values)):
         raise TooManyOps
     return parts

@@ -99,7 +99,7 @@ class Pair:
     def has_unmatched_inputs(self) -> bool:
         return any(len(traits.read_inputs(op)) != len(self.inputs) for op in self.ops)
 
-    @property
+    @functools.cached_property
     def other_shape(self) -> ValuePair | None:
         """Beyond the first output, devices are free to shape statistics as they like."""
         is_list = len(self.candidate.written) > 1 or "_foreach_" in self.candidate.name
@@ -131,13 +131,13 @@ class Pair:
     def is_identical(self) -> bool:
         return not (self.differing or self.other_shape)
 
-    @property
+    @functools.cached_property
     def metrics(self) -> Metrics | None:
         """Of the output that is furthest off."""
         every = (metrics for _, metrics in self.differing)
         return max(every, key=lambda m: (m.share_off > 0, m.relative_l2), default=None)
 
-    @property
+    @functools.cached_property
     def gap(self) -> float:
         """The largest relative distance between floating outputs."""
         floats = (m.relative_l2 for (a, _), m in self.differing if is_inexact(a.dtype))

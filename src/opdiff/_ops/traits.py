@@ -75,6 +75,7 @@ def _truncates(op: Op) -> bool:
     return is_inexact(source) or target == torch.bool or target.itemsize < min(source.itemsize, 4)
 
 
+@functools.lru_cache(4096)
 def unread_arguments(name: str) -> Collection[str]:
     functional = functional_name(name)
     if functional != name and functional in tables.UNREAD_IN_PLACE:
@@ -180,7 +181,12 @@ def is_the_same_in_float64(op: Op) -> bool:
 
 
 def is_pointwise(op: Op) -> bool:
-    kernel = allowed_kernel(op.name, op.overload)
+    return _is_pointwise(op.name, op.overload)
+
+
+@functools.lru_cache(4096)
+def _is_pointwise(name: str, overload: str) -> bool:
+    kernel = allowed_kernel(name, overload)
     return kernel is not None and torch.Tag.pointwise in kernel.tags
 
 

@@ -1,5 +1,6 @@
 """What a trace is made of: ops, the values that flow between them, and stack frames."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ GRADIENT_OF, UNNAMED_LEAF = "gradient of ", "a leaf tensor"
 # The records of one call of a compiled graph. The last stands for a call that has no eager twin.
 GRAPH_CALL, GRAPH_BUFFER, GRAPH_OUTPUTS = "opdiff.graph", "opdiff.buffer", "opdiff.graph_outputs"
 UNSEEN_GRAPH = "opdiff.unseen_graph"
+_TINY = 1 << 14  # bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +144,8 @@ class Value:
 
     def peek(self) -> torch.Tensor:
         """The elements without a copy. They are shared with other readers: do not write to them."""
+        if self.storage_bytes <= _TINY:
+            return _peek_tiny(self)
         return self.window(self.read_memory())
 
     def window(self, memory: torch.Tensor, offset: int | None = None) -> torch.Tensor:
@@ -155,6 +159,12 @@ class Value:
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@functools.lru_cache(64)
+def _peek_tiny(value: Value) -> torch.Tensor:
+    """Judging an op looks at each tensor several times, and making a view costs the most."""
+    return value.window(value.read_memory())
 
 
 class Tensors(Sequence[torch.Tensor | None]):
