@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff._align.buckets import bucket_subjects
 from opdiff._align.likeness import are_alike, match_by_value
 from opdiff._align.rows import Rows
 from opdiff._align.sequences import common_subsequence, gaps, longest_ordered
@@ -55,6 +56,8 @@ def align(reference: Trace, candidate: Trace) -> Rows:
     named = [subjects(trace) for trace in traces]
     if set(named[0].values()) != set(named[1].values()):  # the parameters were renamed
         named = [{}, {}]
+    else:
+        named = [own | bucket_subjects(trace) for own, trace in zip(named, traces, strict=True)]
     pieces, moments = [], [np.empty(0, np.int32)]
     for left, right in zip(*threads, strict=True):
         numbers: dict[_Key, int] = {}
@@ -107,6 +110,8 @@ def _key(op: Op, subject: str) -> _Key:
     name = traits.canonical_name(op)
     if op.phase == "optimizer":  # one line runs them all, so every clue counts
         name = f"{op.name} {subject} {shape}"
+    elif subject:
+        name = f"{name} {subject}"
     return _Key(name, op.phase, shape, op.module, function, code, 0)
 
 
@@ -124,7 +129,7 @@ def _with_moves(left: _Lane, right: _Lane, matches: _Matches) -> _Matches:
         for r, c in common_subsequence(*between):
             more_rows.append(top + r)
             more_columns.append(side + c)
-    more = more_rows, more_columns, np.ones(len(more_rows), bool)
+    more = _Matches(np.asarray(more_rows), np.asarray(more_columns), np.ones(len(more_rows), bool))
     joined = [np.concatenate(both) for both in zip(matches, more, strict=True)]
     order = joined[0].argsort()
     return _Matches(*(column[order] for column in joined))

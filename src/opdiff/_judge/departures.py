@@ -18,6 +18,7 @@ from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import Inputs, Lineage, Suspect, inputs_of, on_sides
 from opdiff._judge.metrics import value_gap
 from opdiff._judge.pairs import Pair, ValuePair, coarsest_unit
+from opdiff._judge.ranks.arrivals import arrived_alike
 from opdiff._judge.regions import Anchors, Region, collect, examine
 from opdiff._judge.replay import obstacle, parts_of
 from opdiff._judge.steering import Steering
@@ -212,6 +213,7 @@ class Departures:
             if not (self.anchors.is_plain(*values) or any(value.skipped for value in values))
             and not (pair.same_code and self.anchors.outside_data(*values))
             and not any(self._flows[side].is_scratch(value) for side, value in on_sides(values))
+            and not arrived_alike(self._flows, values, self.drift)
         ]
 
     def _suspect_at(

@@ -50,7 +50,7 @@ def _step_of(trace: Trace, result: Result) -> int:
 def loss_scales(trace: Trace) -> dict[int, float]:
     """`GradScaler`'s factor in each step."""
     is_scaling = trace.columns.by_form(lambda form: traits.is_loss_scaling(trace[form]), bool)
-    scaling = (trace[index] for index in is_scaling.nonzero()[0])
+    scaling = (trace[index] for index in is_scaling.nonzero()[0].tolist())
     return {
         op.step: float(op.input_values[1].peek())
         for op in scaling
