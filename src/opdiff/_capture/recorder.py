@@ -393,7 +393,7 @@ class Recorder:
         ended_a_block = writer.op(form.identity, *row)
         if self._storing.zoom and signature.name != GRAPH_BUFFER:
             self._storing.count_op()
-        if where.leaf is not None and outputs:
+        if where.leaf is not None and outputs and self.distributed.makes_gradient(call):
             name = GRADIENT_OF + (self._values.label_of(local_of(where.leaf)) or UNNAMED_LEAF)
             writer.result(name, where.place.root, outputs[0], where.place.thread)
         if where.ends_step:
