@@ -10,9 +10,8 @@ from torch import Tensor
 from opdiff._judge.replay import Part
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Slot, leaves, map_leaves, positions
+from opdiff._trace.held import ALIGNMENT, held_in
 from opdiff._trace.model import span
-
-_ALIGNMENT = 64  # an offset is kept modulo this many elements, which keeps any misalignment
 
 
 def _elements(value: Value) -> Tensor:
@@ -25,19 +24,12 @@ def _elements(value: Value) -> Tensor:
 def _holding(value: Value, elements: Tensor, strides: Sequence[int]) -> Value:
     """The gaps are zeroed: they hold other tensors' data, which the user did not mean to share."""
     shape = tuple(elements.shape)
-    offset = value.offset % _ALIGNMENT if elements.numel() else 0
+    offset = value.offset % ALIGNMENT if elements.numel() else 0
     memory = torch.zeros(offset + span(shape, strides), dtype=value.dtype)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     memory.as_strided(shape, strides, offset)[distinct].copy_(elements[distinct])
-    return dataclasses.replace(
-        value,
-        layout=dataclasses.replace(value.layout, shape=shape, strides=tuple(strides), skipped=None),
-        offset=offset,
-        skipped=None,
-        storage_bytes=memory.nbytes,
-        content_hash=None,
-        read_memory=lambda: memory,
-    )
+    layout = dataclasses.replace(value.layout, shape=shape, strides=tuple(strides), skipped=None)
+    return held_in(memory, value, layout, offset)
 
 
 def packed(value: Value) -> Value:
