@@ -40,12 +40,12 @@ def compare(
     """
     prefer_huge_pages()
     from opdiff._judge.metrics import Tolerance
-    from opdiff._report.comparing import compare_files
+    from opdiff._report.comparing import compare_as_command
 
     outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     _load(imports)
     with progress_bar() as progress:
-        report = compare_files(reference, candidate, Tolerance(rtol, atol), progress)
+        report = compare_as_command(reference, candidate, Tolerance(rtol, atol), progress)
     _conclude(report, outputs, list_ops)
 
 
