@@ -15,7 +15,8 @@ from report_support import Block, csv_rows, hostile_report, train, wrong_gelu
 from support import ROOT, compare_runs, trace_of
 
 import opdiff
-from opdiff._report.page import pictures
+from opdiff._judge import rating
+from opdiff._report.page import evidence, pictures
 from opdiff._report.spreadsheet import inert
 
 
@@ -34,6 +35,10 @@ def worst_cells(report):
     heat = json.loads(re.search(r'id="report">(.*?)</script>', page_of(report))[1])["heat"][0]
     grid = np.array(heat["grid"]).reshape(-1, heat["width"])
     return np.argwhere((grid < 0) | (grid > max(grid.max(), 0) / 10 + 1e-3)).tolist()
+
+
+def picture_of(wanted, got):
+    return pictures.Picture(got.shape, [pictures.Piece([0] * got.dim(), wanted, got)])
 
 
 @pytest.fixture
@@ -101,9 +106,9 @@ def test_a_picture_made_in_chunks_is_that_of_the_whole_tensor(shape, monkeypatch
     wanted = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]) if shape else torch.ones(())
     got = wanted + torch.rand(shape) * (torch.rand(shape) < 0.6)
     got[tuple(size // 2 for size in shape)] = torch.nan
-    whole = pictures.Picture(wanted, got)
+    whole = picture_of(wanted, got)
     monkeypatch.setattr(pictures, "CHUNK", 257)
-    chunked = pictures.Picture(wanted, got)
+    chunked = picture_of(wanted, got)
     errors = (got.double() - wanted.double()).abs().nan_to_num(torch.inf).squeeze()
     errors = torch.atleast_2d(errors).flatten(0, -2).numpy()
     cells = np.indices(errors.shape)
@@ -120,9 +125,22 @@ def test_a_picture_made_in_chunks_is_that_of_the_whole_tensor(shape, monkeypatch
 
 def test_pictures_see_large_integers_and_pass_over_shared_masks():
     big = torch.tensor([1 << 60, 5])
-    assert pictures.Picture(big, big + torch.tensor([1, 0])).grid.tolist() == [[1, 0]]
+    assert picture_of(big, big + torch.tensor([1, 0])).grid.tolist() == [[1, 0]]
     masked = torch.tensor([-torch.inf, torch.nan, 1.0])
-    assert pictures.Picture(masked, masked.half()).equal == 3
+    assert picture_of(masked, masked.half()).equal == 3
+
+
+def test_an_op_that_is_replayed_in_slabs_is_pictured_whole(monkeypatch):
+    def spoil(out):
+        out[0, 5, 3] += 50
+        out[3, 63, 255] += 50
+
+    for module, name in ((evidence, "_SLAB"), (rating, "_SLAB"), (rating, "_LARGEST_WHOLE")):
+        monkeypatch.setattr(module, name, 2500)
+    factors = torch.randn(4, 64, 8), torch.randn(4, 8, 256)
+    report = opdiff.check(trace_of(torch.bmm, *factors, fault=planted("bmm", spoil, call=0)))
+    assert worst_cells(report) == [[1, 1], [63, 127]]
+    assert "float32[4, 64, 256], 65,536 elements" in words_of(report)
 
 
 def test_each_cause_shows_the_tensors_that_it_is_about():

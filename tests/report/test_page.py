@@ -1,15 +1,18 @@
 """The page, in real Chromium. Each test also fails on a console message or a network request."""
 
 import json
+import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from browser import NoChromium, open_report, set_screen, start_chromium, wait_until_ready
+from browser import NoChromium, open_report, set_screen, start_chromium, wait_for, wait_until_ready
 from compiled_support import against_eager, scaling
 from faults import planted, scaled
-from report_support import MARKUP, Block, hostile_report, train, wrong_gelu
+from report_support import MARKUP, Block, csv_rows, hostile_report, train, wrong_gelu
 from selenium.webdriver import ActionChains, Keys
 from support import ROOT, line_of, trace_of
 
@@ -143,7 +146,7 @@ def test_a_click_on_a_point_opens_its_op_and_a_drag_zooms(page, wrong):
     mouse.move_to_element_with_offset(plot, x, y).click().perform()
     assert f"Candidate, op {wrong[0].culprit.index}: aten.gelu" in page.text("#detail")
     assert page.text("#table [aria-selected=true] .status") == "kernel"
-    assert "aten.gelu 1.act: own error 0." in page.text("#plot-readout")
+    assert "aten.gelu 1.act: own 0." in page.text("#plot-readout")
     assert not page.find("#unzoom").is_displayed()
     mouse.move_by_offset(-40, 0).click_and_hold().move_by_offset(200, 0).release().perform()
     assert page.find("#unzoom").is_displayed()
@@ -274,7 +277,7 @@ def test_one_trace_sketches_and_a_tolerance(page, wrong):
             x.exp().tanh().sin()
     page.open(opdiff.compare("a.h5", "b.h5"))
     assert "No heat map: sketches hold no elements" in page.text("#finding-0")
-    assert "aten.tanh: estimated difference 0." in page.text("#plot-readout")
+    assert "aten.tanh: estimate 0." in page.text("#plot-readout")
 
 
 def test_other_findings_unpaired_ops_and_environments(page):
@@ -300,6 +303,7 @@ def test_other_findings_unpaired_ops_and_environments(page):
     assert "The candidate runs aten.flip" in page.text("#finding-1")
 
 
+@pytest.mark.slow
 def test_a_compiled_finding_is_held_to_eager(page):
     def program(compile):
         compile(Block())(torch.randn(4, 8)).square().sum().backward()
@@ -311,6 +315,7 @@ def test_a_compiled_finding_is_held_to_eager(page):
     assert page.text("#table .guilty").split("\n")[-2:] == ["9.9e-3", "compiler"]
 
 
+@pytest.mark.slow
 def test_imported_dumps(page, cli):
     names = "tensor-L1", "tensor-L1-noise-tanh", "statistics-mix", "statistics-mix-noise-tanh"
     with tarfile.open(ROOT / "tests/importing/dumps.tar.xz") as tar:
@@ -329,3 +334,40 @@ def test_a_trace_without_ops_to_list(page):
     page.open(opdiff.check(trace_of(x.t)))
     assert page.text("#waiting") == "There are no ops to list."
     assert "No computing op" in page.text("#doubts")
+
+
+RANKS = """\
+import torch, torch.distributed as dist
+from faults import planted, scaled
+import opdiff
+
+dist.init_process_group("gloo")
+for name in ("reference", "candidate"):
+    torch.manual_seed(dist.get_rank())
+    x, is_wrong = torch.randn(4, 4), (name, dist.get_rank()) == ("candidate", 1)
+    with planted("tanh", scaled(0.01 * is_wrong)), opdiff.record(name):
+        dist.all_reduce(y := x.tanh())
+        y.exp()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_open_at_the_culprits_and_can_be_changed(page):
+    Path("job.py").write_text(RANKS)
+    shutil.copy(ROOT / "tools/faults.py", ".")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    subprocess.run([*launcher, "--standalone", "--nproc-per-node=2", "job.py"], check=True)
+    report = opdiff.compare("reference", "candidate")
+    page.open(report)
+    assert "on rank 1" in page.text("h1") and "Worst, [" in page.text(".heat")
+    assert page.text("#ranks .differs").split()[:3] == ["1", "aten.tanh", "(kernel)"]
+    assert page.rows()[0][-1] == "kernel"
+    page.find("#rank").send_keys("0")
+    wait_for(page.browser, "!document.querySelector('#table .guilty')")
+    assert [page.rows()[at][-1] for at in (0, -1)] == ["identical", "differs"]
+    page.find("[data-locate]").click()
+    wait_for(page.browser, "document.querySelector('#table .guilty')")
+    rows = csv_rows(report)
+    assert {row["rank"] for row in rows} == {"0", "1"}
+    assert [row["rank"] for row in rows if row["cause"]] == ["1"]

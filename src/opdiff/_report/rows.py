@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff._findings import SIDES, Finding, Outcome, Side
 from opdiff._findings.alignment import COMPARED, IDENTICAL, UNJUDGED
+from opdiff._judge.wording import other
 from opdiff._report.parts import Part
 from opdiff._report.text import printable
 from opdiff._trace.outline import Outline
@@ -47,9 +48,8 @@ class Rows:
         alignment = part.outcome.alignment
         self.indices = {side: np.array(getattr(alignment, side), np.int32) for side in SIDES}
         # A trace that is judged alone, or against its own twin, has no other side to show.
-        self.sides: Sequence[Side] = SIDES if len(set(part.paths.values())) > 1 else SIDES[1:]
-        if (self.indices["reference"] >= 0).any():
-            self.sides = SIDES
+        has_reference = (self.indices["reference"] >= 0).any() or len({*part.paths.values()}) > 1
+        self.sides: Sequence[Side] = SIDES[0 if has_reference and len(part.paths) > 1 else 1 :]
         self.figures = self._figures(part.outcome)
         self.status = self._statuses(part.outcome)
         self.of_finding = self._place(findings)
@@ -85,7 +85,7 @@ class Rows:
         return self.texts.column(self.either(lambda s: self.ops(s, "phase")), PHASES.__getitem__)
 
     def partner(self, side: Side, row: int) -> int | None:
-        index = int(self.indices[SIDES[side == "reference"]][row])
+        index = int(self.indices[other(side)][row])
         return None if index == NONE else index
 
     def _figures(self, outcome: Outcome) -> dict[str, Table]:
@@ -155,4 +155,5 @@ def tensor_text(outline: Outline, layout: int) -> str:
 
 
 def findings_of(part: Part, findings: Sequence[Finding]) -> list[Finding]:
-    return [finding for finding in findings if part.rank in (None, finding.rank)]
+    """A rank that is held against a single process has only its own trace."""
+    return [f for f in findings if part.rank in (None, f.rank) and f.side in part.paths]

@@ -1,19 +1,20 @@
 """What the page shows of each finding."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opdiff._errors import TraceError
+from opdiff._errors import OpdiffError
 from opdiff._findings import Finding, Side
 from opdiff._judge.replay import plain_torch
 from opdiff._ops.numbers import dtype_name
 from opdiff._report.page.evidence import evidence_for
 from opdiff._report.page.histogram import Histogram, histogram
-from opdiff._report.page.pictures import Picture
 from opdiff._report.rows import Rows
 from opdiff._report.sentences import Context
+from opdiff._report.text import printable
 from opdiff._trace import Frame, Trace
 from opdiff._trace.schema import Table
 
@@ -41,7 +42,7 @@ class Card:
     row: int = 0
     stack: Sequence[Frame] = ()
     excerpts: Sequence[Excerpt] = ()
-    figure: Figure | str = "its trace could not be read when this page was written"
+    figure: Figure | str = "its op is in none of the traces that this page lists"
 
 
 def fill(cards: Sequence[Card], rows: Rows, context: Context, drawn: int) -> None:
@@ -68,9 +69,15 @@ def excerpts(
     """A golden or an older trace has only the line itself."""
     for frame in filter(None, (finding.source, finding.user_source)):
         first, lines = known.get((frame.file, frame.line), (frame.line, [frame.code]))
-        numbered = list(enumerate(lines, first))
-        kept = [at for at, (line, text) in enumerate(numbered) if text or line == frame.line]
-        yield Excerpt(frame, numbered[kept[0] : kept[-1] + 1])
+        start, end = (_last_near(lines, frame.line - first, way) for way in (-1, 1))
+        kept = textwrap.dedent("\n".join(map(printable, lines[start : end + 1]))).split("\n")
+        yield Excerpt(frame, list(enumerate(kept, first + start)))
+
+
+def _last_near(lines: Sequence[str], at: int, way: int) -> int:
+    """The furthest line with text in that direction. Two blank lines end a definition."""
+    near = (to for to in (at + way, at + 2 * way) if 0 <= to < len(lines) and lines[to])
+    return at if (to := next(near, None)) is None else _last_near(lines, to, way)
 
 
 def _figure(
@@ -78,18 +85,18 @@ def _figure(
 ) -> Figure | str:
     try:
         evidence = evidence_for(finding, traces, partner, context.on)
-    except TraceError as error:
+    except OpdiffError as error:
         return str(error).rstrip(".")
     if isinstance(evidence, str):
         return evidence
-    picture = Picture(evidence.wanted, evidence.got)
+    picture = evidence.picture
     heat = {
         "shape": picture.shape,
         "width": picture.grid.shape[1],
         "grid": _cells(picture.grid),
         "axes": {dim: _cells(strip) for dim, strip in picture.axes.items()},
     }
-    tensor = f"{dtype_name(evidence.got.dtype)}{list(picture.shape)}"
+    tensor = f"{dtype_name(evidence.dtype)}{list(picture.shape)}"
     return Figure(evidence.caption, tensor, heat, histogram(picture, evidence.allowed))
 
 

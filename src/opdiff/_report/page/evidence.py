@@ -1,8 +1,10 @@
-"""Finds the two tensors whose difference shows a finding best."""
+"""Finds the two tensors whose difference shows a finding best, and has that pictured."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from opdiff._devices.targets import parse_target
@@ -15,21 +17,25 @@ from opdiff._judge.elsewhere import check_on
 from opdiff._judge.kernels import check_kernel
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.pairs import Pair
-from opdiff._judge.replay import CannotReplay, parts_of, replay
+from opdiff._judge.replay import CannotReplay, Part, obstacle, parts_of, replay
+from opdiff._judge.slabs import Slab, cut_of
 from opdiff._judge.wording import other
+from opdiff._report.page.pictures import Picture, Piece
 from opdiff._report.reproducer.culprit import Culprit
 from opdiff._trace import Op, Trace
 from opdiff._trace.model import GRAPH_OUTPUTS
 
 _BETWEEN_SIDES = "the candidate against the reference"
+_AGAINST_FLOAT64 = "against float64, from the same inputs"
+_SLAB = 1 << 21
 
 
 class Evidence(NamedTuple):
     """`allowed` is the error that rounding explains at the worst element, where that is known."""
 
     caption: str
-    wanted: Tensor
-    got: Tensor
+    dtype: torch.dtype
+    picture: Picture
     allowed: float = 0.0
 
 
@@ -45,14 +51,14 @@ def evidence_for(
         ops = {finding.side: op, other(finding.side): traces[other(finding.side)][partner]}
         pair = Pair(ops["reference"], ops["candidate"], True, Tolerance())
     if finding.cause == "compiler" or "graph_record" in finding.details:
-        found = _against_eager(finding, trace, op)
-    elif finding.cause == "kernel":
-        found = _of_kernel(finding, op, trace, on) or _of_pair(pair)
-    elif finding.cause == "precision" and finding.metrics is None:
-        found = _of_rounding(finding.side, op) or _of_pair(pair)
-    else:
-        found = _of_data(finding, traces, pair) or _of_pair(pair)
-    return found or _why_none(op, pair)
+        return _against_eager(finding, trace, op) or _why_none(op, None)
+    found = None
+    with contextlib.suppress(CannotReplay):
+        if finding.cause == "kernel":
+            found = _of_kernel(finding, op, trace, on)
+        elif finding.cause == "precision" and finding.metrics is None:
+            found = _of_rounding(finding.side, op)
+    return found or _of_data(finding, traces, pair) or _of_pair(pair) or _why_none(op, pair)
 
 
 def _why_none(op: Op, pair: Pair | None) -> str:
@@ -76,28 +82,41 @@ def _of_kernel(finding: Finding, op: Op, trace: Trace, on: str | None) -> Eviden
     judgement = check.judgement
     if judgement is None or judgement.exact is None or judgement.broken_identity:
         return None
-    value = check.op.output_values[judgement.position]
+    position, value = judgement.position, check.op.output_values[judgement.position]
+    caption = f"{_output(op, position)}: {whose} {_AGAINST_FLOAT64}"
+    if judgement.slab and judgement.slab.part.whole:
+        pieces = _replayed(judgement.slab.part.whole, position)
+        return Evidence(caption, value.dtype, Picture(value.shape, pieces), judgement.allowed)
     if value.skipped or not value.numel or value.shape != judgement.exact.shape:
         return None
-    caption = f"{_output(op, judgement.position)}: {whose} against float64, from the same inputs"
-    return Evidence(caption, judgement.exact, value.peek(), judgement.allowed)
+    return _between(caption, judgement.exact, value.peek())._replace(allowed=judgement.allowed)
 
 
 def _of_rounding(side: Side, op: Op) -> Evidence | None:
+    """The first output that its dtype does not hold exactly."""
     for part in parts_of(op):
-        try:
-            exact = replay(part)
-        except CannotReplay:
-            return None
-        for position, wanted in exact.items():
-            value = op.output_values[position]
-            is_stored = not value.skipped and value.shape == wanted.shape
-            if is_stored and not wanted.equal(value.peek().to(wanted.dtype)):
-                caption = (
-                    f"{_output(op, position)}: the {side} against float64, from the same inputs"
-                )
-                return Evidence(caption, wanted, value.peek())
+        for position in () if obstacle(op, in_slabs=cut_of(part) is not None) else part.outputs:
+            if (value := op.output_values[position]).skipped or not value.numel:
+                continue
+            picture = Picture(value.shape, _replayed(part, position))
+            if picture.equal < value.numel:
+                caption = f"{_output(op, position)}: the {side} {_AGAINST_FLOAT64}"
+                return Evidence(caption, value.dtype, picture)
     return None
+
+
+def _replayed(part: Part, position: int) -> Iterator[Piece]:
+    """A slab at a time, where the op can be cut."""
+    whole = Slab(part, (0,) * len(part.op.output_values[position].shape))
+    for slab in cut.slabs(_SLAB) if (cut := cut_of(part)) else [whole]:
+        wanted, got = replay(slab.part).get(position), slab.part.op.output_values[position].peek()
+        if wanted is None or wanted.shape != got.shape:
+            raise CannotReplay("its reference gives another shape")
+        yield Piece(slab.origin, wanted, got)
+
+
+def _between(caption: str, wanted: Tensor, got: Tensor) -> Evidence:
+    return Evidence(caption, got.dtype, Picture(got.shape, [Piece((0,) * got.dim(), wanted, got)]))
 
 
 def _of_pair(pair: Pair | None) -> Evidence | None:
@@ -105,7 +124,7 @@ def _of_pair(pair: Pair | None) -> Evidence | None:
         return None
     (wanted, got), _ = next(entry for entry in pair.differing if entry[1] is pair.metrics)
     output = _output(pair.candidate, pair.candidate.output_values.index(got))
-    return Evidence(f"{output}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
+    return _between(f"{output}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
 
 
 def _of_data(finding: Finding, traces: Mapping[Side, Trace], pair: Pair | None) -> Evidence | None:
@@ -115,7 +134,7 @@ def _of_data(finding: Finding, traces: Mapping[Side, Trace], pair: Pair | None) 
         is_cast = finding.cause == "precision" and wanted.dtype != got.dtype
         if got.numel and (is_cast or not same_data(wanted, got, 0)):
             name = got.label or "The input"
-            return Evidence(f"{name}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
+            return _between(f"{name}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
     return None
 
 
@@ -133,7 +152,7 @@ def _against_eager(finding: Finding, trace: Trace, op: Op) -> Evidence | None:
                 buffer = record.arguments.get("name")
                 what = f"Buffer {buffer}" if buffer else "An output of the graph"
                 how = "after the pass against before" if "result" in finding.details else ""
-                return Evidence(f"{what}: {how or 'compiled against eager'}", wanted, got)
+                return _between(f"{what}: {how or 'compiled against eager'}", wanted, got)
     return None
 
 

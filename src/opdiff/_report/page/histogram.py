@@ -76,6 +76,6 @@ class _Scale:
 
 
 def _summary(picture: Picture) -> str:
-    kinds = (picture.equal, "exactly equal"), (picture.non_finite, "off by a NaN or an infinity")
+    kinds = (picture.equal, "equal"), (picture.non_finite, "NaN or infinite")
     facts = [f"{count:,} {kind}" for count, kind in kinds if count]
     return ", ".join([counted(math.prod(picture.shape), "element"), *facts])

@@ -1,13 +1,15 @@
 """Boils the error of a tensor down to a heat map and a histogram, a chunk at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from opdiff._judge.metrics import CHUNK, differences
+from opdiff._judge.chunking import CHUNK, blocks
+from opdiff._judge.metrics import differences
 from opdiff._ops.numbers import as_comparable, is_inexact
 from opdiff._trace.schema import Table
 
@@ -15,6 +17,14 @@ _ROWS, _COLUMNS = 64, 128
 _BINS_PER_DECADE = 4
 _LOWEST_DECADE, _DECADES = -324, 634  # all of float64
 _MOST_BARS = 48
+
+
+class Piece(NamedTuple):
+    """A block of both tensors, and the index of its first element."""
+
+    origin: Sequence[int]
+    wanted: Tensor
+    got: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +43,8 @@ class Picture:
     `axes` has a strip for each such dimension, by its position in `shape`.
     """
 
-    def __init__(self, wanted: Tensor, got: Tensor) -> None:
-        self.shape = tuple(got.shape)
+    def __init__(self, shape: Sequence[int], pieces: Iterable[Piece]) -> None:
+        self.shape = tuple(shape)
         dims = [dim for dim, size in enumerate(self.shape) if size > 1]
         self._sizes = [self.shape[dim] for dim in dims] or [1]
         self._height = math.prod(self._sizes[:-1])
@@ -43,22 +53,28 @@ class Picture:
         self.axes = dict(zip(dims, self._strips, strict=True)) if len(dims) > 1 else {}
         self._counts = np.zeros(_DECADES * _BINS_PER_DECADE, np.int64)
         self.non_finite = 0
-        wanted, got = wanted.reshape(self._sizes), got.reshape(self._sizes)
-        for block in _blocks(self._sizes):
-            self._add([part.start for part in block], _errors(wanted[block], got[block]))
-        self.equal = got.numel() - self.non_finite - int(self._counts.sum())
+        for origin, wanted, got in pieces:
+            corner, sizes = [origin[dim] for dim in dims] or [0], [got.size(d) for d in dims] or [1]
+            wanted, got = wanted.reshape(sizes), got.reshape(sizes)
+            for block in blocks(sizes, CHUNK):
+                ends = zip(corner, block, strict=True)
+                places = [start + np.arange(along.start, along.stop) for start, along in ends]
+                self._add(places, _errors(wanted[block], got[block]))
+        self.equal = math.prod(self.shape) - self.non_finite - int(self._counts.sum())
 
-    def _add(self, corner: Sequence[int], errors: Table) -> None:
+    def _add(self, places: Sequence[Table], errors: Table) -> None:
+        """`places` holds the block's indices along each dimension."""
         for axis, strip in enumerate(self._strips):
             others = tuple(other for other in range(errors.ndim) if other != axis)
-            cells, pooled = _pooled(errors.max(others), corner[axis], self._sizes[axis], len(strip))
+            cells, pooled = _pooled(errors.max(others), places[axis], self._sizes[axis], len(strip))
             strip[cells] = np.maximum(strip[cells], pooled)
         height, width = self.grid.shape
-        first_row = int(np.ravel_multi_index(corner, self._sizes)) // self._sizes[-1]
+        starts = np.ravel_multi_index(np.ix_(*places[:-1], [0]), self._sizes).ravel()
         folded = errors.reshape(-1, errors.shape[-1])
-        rows, pooled = _pooled(folded, first_row, self._height, height)
-        columns, pooled = _pooled(pooled.T, corner[-1], self._sizes[-1], width)
-        self.grid[rows, columns] = np.maximum(self.grid[rows, columns], pooled.T)
+        rows, pooled = _pooled(folded, starts // self._sizes[-1], self._height, height)
+        columns, pooled = _pooled(pooled.T, places[-1], self._sizes[-1], width)
+        covered = np.ix_(rows, columns)
+        self.grid[covered] = np.maximum(self.grid[covered], pooled.T)
         self.non_finite += int(np.isinf(errors).sum())
         decades = np.log10(errors[(errors > 0) & (errors < math.inf)]) - _LOWEST_DECADE
         bins = (decades * _BINS_PER_DECADE).astype(np.int64)
@@ -81,16 +97,6 @@ def _edge(position: int) -> float:
     return math.pow(10, min(max(position / _BINS_PER_DECADE + _LOWEST_DECADE, -323), 308))
 
 
-def _blocks(sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Runs of neighbouring elements, cut so that no layout has to be copied whole."""
-    axis = next(at for at in range(len(sizes)) if math.prod(sizes[at + 1 :]) <= CHUNK)
-    step = CHUNK // math.prod(sizes[axis + 1 :])
-    whole = [slice(0, size) for size in sizes[axis + 1 :]]
-    for outer in np.ndindex(*sizes[:axis]):
-        for start in range(0, sizes[axis], step):
-            yield *(slice(at, at + 1) for at in outer), slice(start, start + step), *whole
-
-
 def _errors(wanted: Tensor, got: Tensor) -> Table:
     """Infinite where only one of the two is a NaN or an infinity."""
     errors = differences(wanted, got)[2].abs().nan_to_num(math.inf, math.inf)
@@ -99,8 +105,8 @@ def _errors(wanted: Tensor, got: Tensor) -> Table:
     return errors.numpy()
 
 
-def _pooled(errors: Table, start: int, size: int, count: int) -> tuple[slice, Table]:
-    """Along the first axis, which is a stretch from `start` of `size` places in `count` cells."""
-    cells = np.arange(start, start + len(errors)) * count // size
+def _pooled(errors: Table, places: Table, size: int, count: int) -> tuple[Table, Table]:
+    """Along the first axis, whose rising `places` are among `size` that share `count` cells."""
+    cells = places * count // size
     firsts = np.flatnonzero(np.diff(cells, prepend=-1))
-    return slice(cells[0], cells[-1] + 1), np.maximum.reduceat(errors, firsts)
+    return cells[firsts], np.maximum.reduceat(errors, firsts)

@@ -8,6 +8,12 @@ const ERRORS = {
   budget: "Budget",
   relative_l2: REPORT.estimated ? "Estimated difference" : "Difference",
 };
+const SHORT_TITLES = {
+  own_error: "Own",
+  inherited_error: "Inherited",
+  budget: "Budget",
+  relative_l2: REPORT.estimated ? "Estimate" : "Difference",
+};
 
 async function inflate(base64) {
   const binary = atob(base64);
@@ -52,7 +58,8 @@ class Side {
   // Innermost first.
   frames(row) {
     const found = [];
-    for (let node = this.site[row]; node >= 0; node = this.caller[node]) found.push(this.frame[node]);
+    for (let node = this.site[row]; node >= 0; node = this.caller[node])
+      found.push(this.frame[node]);
     return found;
   }
 

@@ -20,7 +20,12 @@ class Detail {
     this.ops = ops;
     const side = ops.sideOf(row);
     const source = side.sources[side.site[row]] ?? -1;
-    const where = [ops.text("module", row), `step ${ops.step[row]}`, ops.text("phase", row), ops.text("status", row)];
+    const where = [
+      ops.text("module", row),
+      `step ${ops.step[row]}`,
+      ops.text("phase", row),
+      ops.text("status", row),
+    ];
     const findings = ops.findings.filter((finding) => finding.row === row);
     const hadFocus = this.holder.contains(document.activeElement);
     this.holder.replaceChildren(
@@ -28,11 +33,26 @@ class Detail {
       element("p", { class: "quiet" }, where.filter(Boolean).join(" · ")),
       ...findings.map(({ number }) => {
         const text = number ? `Read finding ${number + 1}` : "Read the culprit's finding";
-        return element("p", {}, link(text, () => showFinding(number)));
+        return element(
+          "p",
+          {},
+          link(text, () => showFinding(number)),
+        );
       }),
-      source < 0 ? "" : element("code", { class: "line" }, element("b", {}, side.place(source)), element("br", {}), ops.texts[side.code[source]]),
+      source < 0
+        ? ""
+        : element(
+            "code",
+            { class: "line" },
+            element("b", {}, side.place(source)),
+            element("br", {}),
+            ops.texts[side.code[source]],
+          ),
       this.figures(row),
-      ...ops.sides.toReversed().filter((each) => each.has(row)).flatMap((each) => this.ofSide(each, row)),
+      ...ops.sides
+        .toReversed()
+        .filter((each) => each.has(row))
+        .flatMap((each) => this.ofSide(each, row)),
     );
     this.holder.scrollTop = 0;
     if (hadFocus) this.holder.focus({ preventScroll: true });
@@ -41,13 +61,22 @@ class Detail {
   figures(row) {
     const ops = this.ops;
     const entries = Object.entries(METRICS).map(([name, title]) => [title, figure(ops[name][row])]);
-    if (ops.share_off[row] >= 0) entries.push(["Elements off", `${figure(100 * ops.share_off[row])}%`]);
-    for (const [kind, title] of [["nans", "NaNs"], ["infinities", "Infinities"]]) {
+    if (ops.share_off[row] >= 0)
+      entries.push(["Elements off", `${figure(100 * ops.share_off[row])}%`]);
+    for (const [kind, title] of [
+      ["nans", "NaNs"],
+      ["infinities", "Infinities"],
+    ]) {
       const counts = [ops[`reference_${kind}`][row], ops[`candidate_${kind}`][row]];
-      if (counts.some(Boolean)) entries.push([`${title}, reference / candidate`, counts.map(grouped).join(" / ")]);
+      if (counts.some(Boolean))
+        entries.push([`${title}, reference / candidate`, counts.map(grouped).join(" / ")]);
     }
     const known = entries.filter(([, text]) => text);
-    return element("dl", {}, ...known.flatMap(([title, text]) => [element("dt", {}, title), element("dd", {}, text)]));
+    return element(
+      "dl",
+      {},
+      ...known.flatMap(([title, text]) => [element("dt", {}, title), element("dd", {}, text)]),
+    );
   }
 
   ofSide(side, row) {
@@ -59,10 +88,17 @@ class Detail {
       ...this.operands(side, "in", first, side.inputs[row]),
       ...this.operands(side, "out", first + side.inputs[row], side.outputs[row]),
     ];
-    if (side.arguments[row]) lines.push(element("li", {}, element("code", {}, texts[side.arguments[row]])));
-    if (side.forward[row] >= 0) lines.push(element("li", {}, this.jump(side, side.forward[row], "Backward of op")));
+    if (side.arguments[row])
+      lines.push(element("li", {}, element("code", {}, texts[side.arguments[row]])));
+    if (side.forward[row] >= 0)
+      lines.push(element("li", {}, this.jump(side, side.forward[row], "Backward of op")));
     const frames = side.frames(row).map((frame) => {
-      const place = element("span", {}, `${side.place(frame)} `, element("i", {}, texts[side.function[frame]]));
+      const place = element(
+        "span",
+        {},
+        `${side.place(frame)} `,
+        element("i", {}, texts[side.function[frame]]),
+      );
       const kind = side.role[frame] === LIBRARY ? "library" : undefined;
       return element("li", { class: kind }, place, element("code", {}, texts[side.code[frame]]));
     });
@@ -70,7 +106,9 @@ class Detail {
     return [
       element("h3", {}, `${whose} ${side.index[row]}: ${name}`),
       element("ol", { class: "stack" }, ...lines),
-      frames.length ? element("details", {}, element("summary", {}, "Stack, innermost first"), stack) : "",
+      frames.length
+        ? element("details", {}, element("summary", {}, "Stack, innermost first"), stack)
+        : "",
     ];
   }
 
@@ -78,10 +116,12 @@ class Detail {
     const lines = [];
     for (let at = first; at < first + Math.min(count, MOST_OPERANDS); at++) {
       const text = `${this.ops.texts[side.tensor[at]]} ${this.ops.texts[side.label[at]]}`;
-      const origin = kind === "in" && side.writer[at] >= 0 && this.jump(side, side.writer[at], "from op");
+      const origin =
+        kind === "in" && side.writer[at] >= 0 && this.jump(side, side.writer[at], "from op");
       lines.push(element("li", {}, element("span", {}, kind), element("code", {}, text), origin));
     }
-    if (count > MOST_OPERANDS) lines.push(element("li", {}, `and ${grouped(count - MOST_OPERANDS)} more`));
+    if (count > MOST_OPERANDS)
+      lines.push(element("li", {}, `and ${grouped(count - MOST_OPERANDS)} more`));
     return lines;
   }
 

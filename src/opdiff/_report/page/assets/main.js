@@ -6,8 +6,13 @@ const SELECTIONS = {
   Findings: (ops, row) => ops.cause[row] > 0,
   "Over budget": (ops, row) => ops.own_error[row] > ops.budget[row],
   "NaN or infinity": (ops, row) =>
-    ops.relative_l2[row] === Infinity || ops.own_error[row] === Infinity ||
-    ops.reference_nans[row] + ops.candidate_nans[row] + ops.reference_infinities[row] + ops.candidate_infinities[row] > 0,
+    ops.relative_l2[row] === Infinity ||
+    ops.own_error[row] === Infinity ||
+    ops.reference_nans[row] +
+      ops.candidate_nans[row] +
+      ops.reference_infinities[row] +
+      ops.candidate_infinities[row] >
+      0,
   Unpaired: (ops, row) => ops.sides.some((side) => !side.has(row)),
   "Not compared": (ops, row) => ops.text("status", row).startsWith("not compared"),
 };
@@ -34,7 +39,13 @@ class Explorer {
       button.addEventListener("click", () => this.locate(REPORT.findings[button.dataset.locate]));
     }
     document.addEventListener("keydown", (event) => {
-      if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
+      if (
+        event.key !== "/" ||
+        event.ctrlKey ||
+        event.metaKey ||
+        event.target.matches("input, select")
+      )
+        return;
       event.preventDefault();
       byId("search").focus();
     });
@@ -47,7 +58,8 @@ class Explorer {
     if (byId("rank")) byId("rank").value = part;
     byId("waiting").textContent = "There are no ops to list.";
     byId("waiting").hidden = ops.length > 0;
-    for (const card of byId("explorer").children) card.hidden = !ops.length && !(byId("rank") && card.id === "plot-card");
+    for (const card of byId("explorer").children)
+      card.hidden = !ops.length && !(byId("rank") && card.id === "plot-card");
     byId("explorer").hidden = false;
     if (!ops.length) return;
     this.ops = ops;
@@ -95,7 +107,9 @@ class Explorer {
     const selection = SELECTIONS[byId("only").value];
     const tests = [(row) => selection(ops, row), ...words.map((word) => ops.matching(word))];
     if (scope) {
-      const inside = new Set([...tree.leaves.values()].filter((leaf) => [...leaf.lineage()].includes(scope)));
+      const inside = new Set(
+        [...tree.leaves.values()].filter((leaf) => [...leaf.lineage()].includes(scope)),
+      );
       tests.push((row) => inside.has(tree.moduleOf(row)));
     }
     this.passes = new Uint8Array(ops.length).map((_, row) => tests.every((test) => test(row)));
@@ -109,11 +123,14 @@ async function start() {
   theme.start();
   document.querySelectorAll(".heat").forEach(drawHeat);
   const first = document.querySelector("script[id^=part-]");
-  byId("waiting").textContent = first ? "Loading the ops…" : "The ops are not listed, since the traces could not be read.";
+  byId("waiting").textContent = first
+    ? "Loading the ops…"
+    : "The ops are not listed, since the traces could not be read.";
   try {
     if (first) await new Explorer().load(+first.id.slice("part-".length));
   } catch (error) {
-    byId("waiting").textContent = `The ops could not be shown (${error}). This page needs a browser from 2024 or later.`;
+    byId("waiting").textContent =
+      `The ops could not be shown (${error}). This page needs a browser from 2024 or later.`;
     byId("waiting").hidden = false;
     throw error;
   } finally {

@@ -9,18 +9,24 @@ const FEWEST_ROWS = 12;
 const MARKS = {
   relative_l2: ["■", (c, x, y, r) => c.fillRect(x - r - 1, y - r - 1, 2 * r + 2, 2 * r + 2)],
   budget: ["━", (c, x, y, r) => c.fillRect(x - r - 1.5, y - 1, 2 * r + 3, 2)],
-  inherited_error: ["▲", (c, x, y, r) => {
-    c.beginPath();
-    c.moveTo(x, y - r - 0.5);
-    c.lineTo(x + r, y + r);
-    c.lineTo(x - r, y + r);
-    c.fill();
-  }],
-  own_error: ["●", (c, x, y, r) => {
-    c.beginPath();
-    c.arc(x, y, r, 0, 7);
-    c.fill();
-  }],
+  inherited_error: [
+    "▲",
+    (c, x, y, r) => {
+      c.beginPath();
+      c.moveTo(x, y - r - 0.5);
+      c.lineTo(x + r, y + r);
+      c.lineTo(x - r, y + r);
+      c.fill();
+    },
+  ],
+  own_error: [
+    "●",
+    (c, x, y, r) => {
+      c.beginPath();
+      c.arc(x, y, r, 0, 7);
+      c.fill();
+    },
+  ],
 };
 
 class Plot {
@@ -165,7 +171,11 @@ class Plot {
       }
     }
     this.high = most ? Math.ceil(Math.log10(most)) : 0;
-    this.low = clamp(most ? Math.floor(Math.log10(least)) : -8, this.high - MOST_DECADES, this.high - 2);
+    this.low = clamp(
+      most ? Math.floor(Math.log10(least)) : -8,
+      this.high - MOST_DECADES,
+      this.high - 2,
+    );
     this.isCut = least < 10 ** this.low;
   }
 
@@ -182,6 +192,7 @@ class Plot {
       for (const name in MARKS) if (this.series.has(name)) this.drawSeries(context, name, passing);
     }
     context.globalAlpha = 1;
+    if (this.series.has("own_error")) this.drawOverBudget(context);
     this.backdrop = context.getImageData(0, 0, this.canvas.width, this.canvas.height);
     this.drawMarkers();
   }
@@ -193,7 +204,8 @@ class Plot {
       context.fillText(text, x, y);
     };
     context.fillStyle = theme.colour("sunken");
-    for (const top of [MARGIN.top, this.bottom - LANE]) context.fillRect(MARGIN.left, top, this.width, LANE);
+    for (const top of [MARGIN.top, this.bottom - LANE])
+      context.fillRect(MARGIN.left, top, this.width, LANE);
     label("NaN, ∞", MARGIN.left - 5, this.y(Infinity), "right");
     label("0", MARGIN.left - 5, this.y(0), "right");
     for (let power = this.low; power <= this.high; power += Math.ceil((this.high - this.low) / 9)) {
@@ -205,9 +217,16 @@ class Plot {
     }
     const gap = Math.ceil((this.count * 90) / this.width);
     for (let row = this.first; row < this.first + this.count - gap / 3; row += gap) {
-      const isCovered = this.ops.findings.some((f) => !f.number && Math.abs(this.x(f.row) - this.x(row)) < 54);
+      const isCovered = this.ops.findings.some(
+        (f) => !f.number && Math.abs(this.x(f.row) - this.x(row)) < 54,
+      );
       if (isCovered || !this.ops.candidate.has(row)) continue;
-      label(`op ${grouped(this.ops.candidate.index[row])}`, this.x(row), this.bottom + 11, "center");
+      label(
+        `op ${grouped(this.ops.candidate.index[row])}`,
+        this.x(row),
+        this.bottom + 11,
+        "center",
+      );
     }
   }
 
@@ -223,7 +242,10 @@ class Plot {
       const name = this.ops.text("phase", from);
       context.fillStyle = theme.colour(name);
       context.fillRect(left, 0, right - left, MARGIN.top - 3);
-      const options = named === step[from] ? [name] : [`step ${step[from]}, ${name}`, `step ${step[from]}`, `${step[from]}`];
+      const options =
+        named === step[from]
+          ? [name]
+          : [`step ${step[from]}, ${name}`, `step ${step[from]}`, `${step[from]}`];
       const text = options.find((option) => context.measureText(option).width + 6 < right - left);
       context.fillStyle = theme.colour("text");
       if (text) context.fillText(text, left + 4, MARGIN.top / 2 - 1);
@@ -263,7 +285,8 @@ class Plot {
     const taken = new Uint8Array(across * this.canvas.clientHeight);
     const [errors, passes, mark] = [this.ops[name], this.explorer.passes, MARKS[name][1]];
     context.fillStyle = theme.colour(name);
-    context.globalAlpha = (passing ? 0.9 : 0.12) * (name === "relative_l2" && this.series.size > 1 ? 0.4 : 1);
+    context.globalAlpha =
+      (passing ? 0.9 : 0.12) * (name === "relative_l2" && this.series.size > 1 ? 0.4 : 1);
     for (let row = this.first; row < this.first + this.count; row++) {
       if (passes[row] !== passing || !(errors[row] >= 0)) continue;
       const [x, y] = [this.x(row), this.y(errors[row])];
@@ -273,18 +296,39 @@ class Plot {
     }
   }
 
+  // A finding names only the first of its ops. These rings show them all, however long the run.
+  drawOverBudget(context) {
+    const { own_error: errors, budget } = this.ops;
+    const taken = new Set();
+    context.fillStyle = theme.colour("own_error");
+    context.strokeStyle = theme.colour("bad");
+    context.lineWidth = 2;
+    for (let row = this.first; row < this.first + this.count; row++) {
+      if (!(errors[row] > budget[row] && this.explorer.passes[row])) continue;
+      const [x, y] = [this.x(row), this.y(errors[row])];
+      const square = `${x >> 1} ${y >> 1}`;
+      if (taken.has(square)) continue;
+      taken.add(square);
+      MARKS.own_error[1](context, x, y, 4);
+      context.stroke();
+    }
+  }
+
   drawMarkers(dragTo) {
     if (!this.backdrop) return;
     const context = this.canvas.getContext("2d");
     context.putImageData(this.backdrop, 0, 0);
     context.lineWidth = 1.5;
-    for (const [row, colour] of [[this.hovered, "quiet"], [this.explorer.row, "text"]]) {
+    for (const [row, colour] of [
+      [this.hovered, "quiet"],
+      [this.explorer.row, "text"],
+    ]) {
       if (!this.shows(row)) continue;
       context.strokeStyle = context.fillStyle = theme.colour(colour);
       context.fillRect(this.x(row) - 1, this.bottom - 4, 2, 7);
       for (const name of this.series) {
         context.beginPath();
-        context.arc(this.x(row), this.y(this.ops[name][row]), 6, 0, 7);
+        context.arc(this.x(row), this.y(this.ops[name][row]), 7, 0, 7);
         context.stroke();
       }
     }
@@ -300,7 +344,9 @@ class Plot {
   describe(row) {
     const ops = this.ops;
     const known = ops.known.filter((name) => !Number.isNaN(ops[name][row]));
-    const figures = known.map((name) => `${ERRORS[name].toLowerCase()} ${figure(ops[name][row])}`);
+    const figures = known.map(
+      (name) => `${SHORT_TITLES[name].toLowerCase()} ${figure(ops[name][row])}`,
+    );
     const what = `op ${ops.sideOf(row).index[row]} ${ops.name(row)} ${ops.text("module", row)}`;
     return `${what.trimEnd()}: ${figures.join(", ") || ops.verdict(row)}`;
   }

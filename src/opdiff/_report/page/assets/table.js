@@ -2,7 +2,6 @@
 
 const ROW_HEIGHT = 26;
 const TALLEST = 8e6; // browsers limit an element's height
-const SHORT_TITLES = { own_error: "Own", inherited_error: "Inherited", budget: "Budget", relative_l2: "Difference" };
 
 class Table {
   constructor(explorer) {
@@ -10,7 +9,11 @@ class Table {
     this.holder = byId("table");
     this.head = element("div", { class: "row head", role: "row", "aria-rowindex": 1 });
     this.body = element("div", { role: "rowgroup" });
-    this.extent = element("div", { class: "extent" }, element("div", { class: "window" }, this.head, this.body));
+    this.extent = element(
+      "div",
+      { class: "extent" },
+      element("div", { class: "window" }, this.head, this.body),
+    );
     this.holder.append(this.extent);
     this.holder.addEventListener("scroll", () => {
       if (this.holder.scrollTop === this.placedAt) return;
@@ -50,8 +53,17 @@ class Table {
     this.sortedBy = null;
     const digits = (side) => String(side.index.reduce((a, b) => Math.max(a, b), 0)).length;
     const ofSide = (side) => [
-      { title: "#", width: `${digits(side) * 7.5 + 14}px`, kind: "index number", text: (row) => (side.has(row) ? side.index[row] : "") },
-      { title: side.title, width: "3fr", text: (row) => ops.texts[side.name[row]].replace(/^aten\./, "") },
+      {
+        title: "#",
+        width: `${digits(side) * 7.5 + 14}px`,
+        kind: "index number",
+        text: (row) => (side.has(row) ? side.index[row] : ""),
+      },
+      {
+        title: side.title,
+        width: "3fr",
+        text: (row) => ops.texts[side.name[row]].replace(/^aten\./, ""),
+      },
     ];
     const errors = ops.known.filter((name) => name !== "budget" || ops.sides.length === 1);
     this.columns = [
@@ -64,9 +76,18 @@ class Table {
         sorts: name,
         text: (row) => figure(ops[name][row]),
       })),
-      { title: "Status", width: "minmax(90px, 2.5fr)", kind: "status", text: (row) => ops.verdict(row) },
+      {
+        title: "Status",
+        width: "minmax(98px, 2.5fr)",
+        kind: "status",
+        text: (row) => ops.verdict(row),
+      },
     ];
-    this.holder.style.setProperty("--columns", this.columns.map((column) => column.width).join(" "));
+    this.holder.style.setProperty(
+      "--columns",
+      this.columns.map((column) => column.width).join(" "),
+    );
+    this.extent.style.minWidth = `${this.columns.length * 80}px`;
     this.head.replaceChildren(...this.columns.map((column) => this.heading(column)));
   }
 
@@ -86,7 +107,9 @@ class Table {
     const { passes } = this.explorer;
     this.listed = new Int32Array(passes.length).map((_, row) => row).filter((row) => passes[row]);
     if (this.sortedBy) {
-      const keys = this.ops[this.sortedBy].map((error) => (error >= 0 ? Math.min(error, 1e308) : -1));
+      const keys = this.ops[this.sortedBy].map((error) =>
+        error >= 0 ? Math.min(error, 1e308) : -1,
+      );
       this.listed.sort((a, b) => keys[b] - keys[a] || a - b);
     }
     const [count, total] = [this.listed.length, passes.length].map(grouped);
@@ -113,13 +136,21 @@ class Table {
   draw() {
     const shown = [...this.listed.subarray(this.top, this.top + this.fitting)];
     this.body.replaceChildren(...shown.map((row, at) => this.line(row, this.top + at)));
-    if (shown.includes(this.explorer.row)) this.holder.setAttribute("aria-activedescendant", `row-${this.explorer.row}`);
+    if (shown.includes(this.explorer.row))
+      this.holder.setAttribute("aria-activedescendant", `row-${this.explorer.row}`);
     else this.holder.removeAttribute("aria-activedescendant");
   }
 
   line(row, position) {
     const status = this.ops.text("status", row);
-    const kind = status === "finding" ? "guilty" : status.startsWith("not compared") ? "doubtful" : status === "identical" ? status : "";
+    const kind =
+      status === "finding"
+        ? "guilty"
+        : status.startsWith("not compared")
+          ? "doubtful"
+          : status === "identical"
+            ? status
+            : "";
     const cells = this.columns.map((column) => {
       const text = column.text(row);
       return element("div", { role: "gridcell", class: column.kind, title: text }, text);

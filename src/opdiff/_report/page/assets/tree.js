@@ -1,7 +1,7 @@
 // The modules, each coloured by the largest error of any op inside it.
 
 // Fixed, so that rounding noise never looks alarming.
-const TREE_SCALE = new HeatScale(1e-8, 0.1);
+const TREE_SCALE = new HeatScale(1e-7, 1);
 
 class Module {
   constructor(name, parent) {
@@ -56,7 +56,9 @@ class Tree {
 
   show(ops) {
     const names = ops.known.filter((name) => name !== "budget");
-    byId("colour-by").replaceChildren(...names.map((name) => new Option(ERRORS[name].toLowerCase(), name)));
+    byId("colour-by").replaceChildren(
+      ...names.map((name) => new Option(ERRORS[name].toLowerCase(), name)),
+    );
     byId("colour-by").parentNode.hidden = byId("tree-scale").hidden = !names.length;
     // Only a wrong kernel stands out by its own error.
     const isOwn = ops.findings.slice(0, 1).every(({ row }) => ops.own_error[row] > ops.budget[row]);
@@ -69,7 +71,8 @@ class Tree {
       for (const name of names) leaf.note(name, ops[name][row]);
     }
     for (const leaf of this.leaves.values()) {
-      for (const module of leaf.lineage()) for (const name of names) module.note(name, leaf.largest[name]);
+      for (const module of leaf.lineage())
+        for (const name of names) module.note(name, leaf.largest[name]);
     }
     this.markFindings(ops);
     this.active = ops.findings.length ? this.moduleOf(ops.findings[0].row) : this.root.visible()[0];
@@ -79,7 +82,8 @@ class Tree {
   moduleOf(row) {
     const ops = this.ops;
     const key = ops.root[row] * ops.texts.length + ops.module[row];
-    if (!this.leaves.has(key)) this.leaves.set(key, this.find(ops.text("root", row), ops.text("module", row)));
+    if (!this.leaves.has(key))
+      this.leaves.set(key, this.find(ops.text("root", row), ops.text("module", row)));
     return this.leaves.get(key);
   }
 
@@ -91,7 +95,9 @@ class Tree {
   markFindings(ops) {
     for (const { row, modules } of ops.findings) {
       const paths = new Set(modules);
-      const alike = [...this.leaves.values()].filter((leaf) => leaf.depth > 1 && paths.has(leaf.path));
+      const alike = [...this.leaves.values()].filter(
+        (leaf) => leaf.depth > 1 && paths.has(leaf.path),
+      );
       for (const leaf of [this.moduleOf(row), ...alike]) {
         for (const module of leaf.lineage()) module.isGuilty = true;
       }
@@ -131,7 +137,11 @@ class Tree {
 
   item(module, at, error) {
     const isParent = module.children.size > 0;
-    const twist = element("span", { class: "twist", "aria-hidden": true }, isParent && (module.isOpen ? "▾" : "▸"));
+    const twist = element(
+      "span",
+      { class: "twist", "aria-hidden": true },
+      isParent && (module.isOpen ? "▾" : "▸"),
+    );
     twist.style.marginLeft = `${Math.min(module.depth - 1, 12) * 12}px`;
     const swatch = element("span", { class: "swatch" });
     swatch.style.background = TREE_SCALE.colour(error);
@@ -152,6 +162,13 @@ class Tree {
       onclick,
     };
     const label = element("span", { class: "name" }, module.name);
-    return element("div", attributes, twist, label, swatch, element("span", { class: "number" }, figure(error ?? NaN)));
+    return element(
+      "div",
+      attributes,
+      twist,
+      label,
+      swatch,
+      element("span", { class: "number" }, figure(error ?? NaN)),
+    );
   }
 }
