@@ -13,7 +13,9 @@ from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precis
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import leaves, positions
 from opdiff._trace.rewriting import LEFT_OUT
+from opdiff._trace.schema import FROM_FILTERED_OPS
 
+_UNRELATED, _ANY_FINITE = 0.3, 1e300
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _LIMITS = [
     (getattr(torch.finfo(a), name), getattr(torch.finfo(b), name))
@@ -75,12 +77,25 @@ def argument_differences(reference: Op, candidate: Op, drift: float) -> list[Arg
     return found
 
 
+def allowed_drift(value: Value, phase: str, drift: float) -> float:
+    """How far apart outside data may be, where the ops so far have come `drift` apart.
+
+    Weights were there from the start; other data may be what an earlier op computed. After ops that
+    were filtered out nothing is known, and healthy gradients can be very far apart.
+    """
+    if value.label.endswith(FROM_FILTERED_OPS):
+        return _UNRELATED if phase == "forward" else _ANY_FINITE
+    return 0.0 if value.label else min(4 * drift, 0.2)
+
+
 def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     """Whether two tensors from outside the recording differ only by their dtypes.
 
     `drift` allows for data that left torch, as through numpy, and came back.
     """
     if not reference.numel or same_bytes(reference, candidate):
+        return True
+    if drift == _ANY_FINITE and not is_inexact(candidate.dtype):  # a mask or indices may flip
         return True
     if reference.skipped or candidate.skipped or candidate.label.startswith(LEFT_OUT):
         return _same_by_estimate(reference, candidate, drift)

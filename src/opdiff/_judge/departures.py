@@ -11,7 +11,7 @@ import torch
 from opdiff._align import Rows
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
-from opdiff._judge.constants import ArgumentDifference, same_data
+from opdiff._judge.constants import ArgumentDifference, allowed_drift, same_data
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.gradients import lone_gradient
 from opdiff._judge.ledger import Ledger
@@ -185,7 +185,8 @@ class Departures:
             self.report(explanations.argument(pair.candidate, plain, pair.metrics), pair)
             return True
         for values in pair.inputs:
-            if (data := self.anchors.outside_data(*values)) and not self._is_same_data(data):
+            data = self.anchors.outside_data(*values)
+            if data and not self._is_same_data(data, pair.candidate.phase):
                 if data[1].version not in self._differing_data:
                     self.report(explanations.outside_data(pair.candidate, data, pair.metrics))
                 self._differing_data.add(data[1].version)
@@ -193,13 +194,12 @@ class Departures:
                 return True
         return False
 
-    def _is_same_data(self, data: ValuePair) -> bool:
+    def _is_same_data(self, data: ValuePair, phase: str) -> bool:
         version = data[1].version
         known = self.outside_data.get(version)
         if (known and known[1].serial == data[1].serial) or any(value.skipped for value in data):
             return True
-        # Weights were there from the start; other data may be what an earlier op computed.
-        drift = 0.0 if data[1].label else min(4 * self.drift, 0.2)
+        drift = allowed_drift(data[1], phase, self.drift)
         if version in self._differing_data or not same_data(*data, drift):
             return False
         self.outside_data[version] = data

@@ -13,6 +13,7 @@ from opdiff._judge.replay import obstacle
 from opdiff._ops import replayable, traits
 from opdiff._trace import Layout, Op, Value
 from opdiff._trace.arguments import Device, Slot, leaves, map_leaves, positions
+from opdiff._trace.held import ALIGNMENT, held_in
 from opdiff._trace.model import span
 
 
@@ -47,7 +48,7 @@ def _placed(value: Value, dtype: torch.dtype | None, device: torch.device) -> Te
     """On the device with the recorded strides and offset, which many device bugs need."""
     if value.skipped:  # uninitialised, and not read
         return torch.zeros(value.shape, dtype=dtype or value.dtype, device=device)
-    offset = value.offset % 64  # enough to keep a misalignment
+    offset = value.offset % ALIGNMENT
     start = value.offset - offset
     memory = value.read_memory()[start : value.offset + span(value.shape, value.strides)]
     placed = memory.to(device, dtype, copy=True)
@@ -62,15 +63,7 @@ def _observed(value: Value, tensor: Tensor) -> Value:
     host = tensor.detach().cpu().resolve_conj().resolve_neg().clone()
     memory = host.as_strided((span(host.shape, host.stride()),), (1,))
     layout = Layout(host.dtype, tuple(host.shape), host.stride(), str(tensor.device))
-    return dataclasses.replace(
-        value,
-        layout=layout,
-        offset=0,
-        skipped=None,
-        storage_bytes=memory.nbytes,
-        content_hash=None,
-        read_memory=lambda: memory,
-    )
+    return held_in(memory, value, layout)
 
 
 def _run(kernel: Any, op: Op, target: Target, device: torch.device) -> Op:

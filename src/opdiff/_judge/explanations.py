@@ -15,6 +15,7 @@ from opdiff._ops.numbers import dtype_name
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import positions
 from opdiff._trace.rewriting import LEFT_OUT
+from opdiff._trace.schema import FROM_FILTERED_OPS
 
 
 def _shown(item: Any) -> str:
@@ -36,7 +37,12 @@ def outside_data(op: Op, data: ValuePair, metrics: Metrics | None) -> Finding:
     message = f"{name} ({candidate}) differed before any op touched it. "
     if candidate.label.startswith(LEFT_OUT):
         message = f"It is given {candidate.label} ({candidate}), which already differs. "
-    details: dict[str, Any] = {"tensor": candidate.label or None}
+    if (own := candidate.label.removesuffix(FROM_FILTERED_OPS)) != candidate.label:
+        message = (
+            f"It is given {own} ({candidate}), which already differs. The cause is in the data, "
+            "or in an op that was filtered out: record more to see which. "
+        )
+    details: dict[str, Any] = {"tensor": own or None}
     if (reference.skipped or candidate.skipped) and (apart := distance(*data)):
         message += f"The tensors {described(*data, apart)}."
         details["estimate"] = apart.to_dict()

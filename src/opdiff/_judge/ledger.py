@@ -108,6 +108,10 @@ class Ledger:
         self._skipped[reason] += 1
         self.alignment.skipped(reason)
 
+    def skipped_elsewhere(self, reason: str, count: int) -> None:
+        """Ops that are in no row."""
+        self._skipped[reason] += count
+
     def allocation(self, op: Op) -> None:
         """Batch norm allocates a workspace of no elements, which is not worth a mention."""
         if any(value.numel for value in op.output_values):

@@ -10,6 +10,7 @@ from opdiff._judge.compiled.pairs import CompiledCalls, RevisingLedger
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.drift import contributions, drift_per_step
 from opdiff._judge.explicit import ExplicitJudge
+from opdiff._judge.filtered import admit_filters
 from opdiff._judge.garbage import UNINITIALISED, reads_raw_garbage
 from opdiff._judge.identical import COMPUTES, stretches
 from opdiff._judge.kernels import Check, kernel_finding
@@ -45,6 +46,7 @@ def judge_pair(
     for side, trace in zip(SIDES, (reference, candidate), strict=True):
         admit(trace, side, ledger)
         flows[side] = Dataflow(side, trace)
+    admit_filters(ledger, reference, candidate)
     compiled = CompiledCalls(flows, ledger, tolerance)
     ledger.revise = compiled.revise
     with plain_torch():
@@ -92,6 +94,7 @@ def judge_one(
     """`check` replays an op, and `subject` names whose kernel it tests."""
     ledger = Ledger()
     admit(trace, "trace", ledger)
+    admit_filters(ledger, trace)
     compiled = CompiledJudge(Dataflow("candidate", trace), ledger, Tolerance())
     with plain_torch():
         for op in trace:

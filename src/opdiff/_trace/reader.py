@@ -153,6 +153,10 @@ class Trace:
         rows = self._tables[table]
         return dict(zip(rows.dtype.names or (), rows[number].item(), strict=True))
 
+    def notes(self, topic: str) -> list[dict[str, Any]]:
+        """The contents of the notes on one topic. `docs/format.md` lists the topics."""
+        return self._notes(topic)
+
     def _notes(self, topic: str) -> list[dict[str, Any]]:
         rows = self._tables["notes"].tolist()
         return [self._parsed(dict, note) for about, note in rows if self._string(about) == topic]
