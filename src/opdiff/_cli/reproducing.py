@@ -28,6 +28,8 @@ def repro(
     It needs only torch and numpy, and keeps dtypes and strides, on inputs shrunk while the failure
     remains. It exits with 1 while the failure is there, and with 0 once it is fixed.
 
+    Given folders of ranks, it follows the culprit's rank.
+
     \b
       opdiff repro cuda.h5 npu.h5 -o repro.py
     """

@@ -10,7 +10,7 @@ from opdiff._errors import OpdiffError
 
 
 def show(
-    path: Annotated[Path, Argument(metavar="TRACE", help="The trace to look into.")],
+    path: Annotated[Path, Argument(metavar="TRACE", help="A trace, or a folder of ranks.")],
     ops: Annotated[bool, Option("--ops", help="List every op.")] = False,
     module: Annotated[
         str | None,
@@ -52,14 +52,25 @@ def show(
       git config diff.opdiff.textconv "opdiff show --text"
     """
     from opdiff._report import listing
+    from opdiff._report.ranks.listing import job_summary
     from opdiff._report.stable_text import stable_text
     from opdiff._trace import Trace
+    from opdiff._trace.folders import is_folder, rank_files
     from opdiff._trace.schema import PHASES
 
     if phase not in (None, *PHASES):
         raise OpdiffError(f"Unknown phase {phase!r}. Choose from {', '.join(PHASES)}.")
     wanted = listing.Filter(module, name, step, phase)
-    if text and (ops or first_nan or op is not None or wanted != listing.Filter()):
+    asks_for_ops = ops or first_nan or op is not None or wanted != listing.Filter()
+    if is_folder(path) and (files := rank_files(path)):
+        if text or asks_for_ops:
+            raise OpdiffError(
+                f"{path} is a folder of ranks. To look at ops, name one rank's file, such as "
+                f"{next(iter(files.values()))}."
+            )
+        print_lines(job_summary(path))
+        return
+    if text and asks_for_ops:
         raise OpdiffError("--text prints the whole trace, and takes no other option.")
     with Trace(path) as trace, progress_bar() as progress:
         trace.require_ops()

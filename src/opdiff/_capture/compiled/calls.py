@@ -43,7 +43,8 @@ class CallRecorder:
     """The observer of compiled graphs, for whichever recording is active."""
 
     def is_watching(self) -> bool:
-        return active_mode() is not None and not is_tracing()
+        mode = active_mode()
+        return mode is not None and not is_tracing() and mode.recorder.admits_graph()
 
     def needs(self, graph: Graph) -> bool:
         return True

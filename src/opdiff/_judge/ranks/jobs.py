@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from opdiff._errors import TraceError
+from opdiff._capture.filters import Numbers
+from opdiff._errors import OpdiffError, TraceError
 from opdiff._judge.ranks.exchanges import Exchange, exchange_of
 from opdiff._trace import Op, Trace
 from opdiff._trace.folders import MOST_RANKS, collectives, notes, rank_files
@@ -17,14 +18,15 @@ _RUNS_LISTED = 8
 
 
 def listed(ranks: Iterable[int]) -> str:
-    """Such as "rank 1" or "ranks 0, 2-5"."""
-    ordered = sorted(ranks)
+    """Such as "rank 0 and rank 1", or "ranks 0, 2-5"."""
+    if len(ordered := sorted(ranks)) <= 2:
+        return " and ".join(f"rank {rank}" for rank in ordered)
     runs: list[str] = []
     for _, members in itertools.groupby(enumerate(ordered), lambda each: each[1] - each[0]):
         first, *rest = (rank for _, rank in members)
         runs += [f"{first}-{rest[-1]}"] if len(rest) > 1 else map(str, (first, *rest))
     more = ", ..." * (len(runs) > _RUNS_LISTED)
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(runs[:_RUNS_LISTED])}{more}"
+    return f"ranks {', '.join(runs[:_RUNS_LISTED])}{more}"
 
 
 def identity(trace: Trace) -> dict[str, Any]:
@@ -37,9 +39,10 @@ def identity(trace: Trace) -> dict[str, Any]:
 
 
 def _is_left_out(trace: Trace, rank: int) -> bool:
-    match trace.environment.get("filter"):
-        case {"ranks": list(recorded)}:
-            return rank not in recorded
+    match None if len(trace) else trace.environment.get("filter"):
+        case {"ranks": str(recorded)}:
+            with contextlib.suppress(OpdiffError):
+                return rank not in (Numbers.parse(recorded, "ranks") or ())
     return False
 
 

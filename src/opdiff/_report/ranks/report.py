@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opdiff._findings import Outcome, Side
+from opdiff._errors import OpdiffError
+from opdiff._findings import SIDES, Outcome, Side
 from opdiff._judge.metrics import Tolerance
 from opdiff._ops.collectives import COLLECTIVES
 from opdiff._report.parts import Part
 from opdiff._report.report import Report, plain
 from opdiff._report.sentences import Context
+from opdiff._trace.folders import is_folder
 
 
 class RanksReport(Report):
@@ -57,11 +59,25 @@ class RanksReport(Report):
             return context
         if culprit.cause == "kernel" and culprit.op not in COLLECTIVES and len(self.traces) == 2:
             return context
-        return context._replace(traces={culprit.side: culprit_traces(self)[culprit.side]})
+        return context._replace(traces={culprit.side: _culprit_files(self)[culprit.side]})
 
 
-def culprit_traces(report: Report) -> Mapping[Side, Path]:
-    """The files that the culprit was found in."""
+def _culprit_files(report: RanksReport) -> dict[Side, Path]:
     rank = report.culprit.rank if report.culprit else None
     paths = next((part.paths for part in report._parts if part.rank == rank), {})
-    return {**report.traces, **paths} if isinstance(report, RanksReport) else report.traces
+    return {**report.traces, **paths}
+
+
+def files_to_reproduce(report: Report) -> list[Path]:
+    """The reference's and the candidate's trace in which the culprit was found."""
+    if not (isinstance(report, RanksReport) and (culprit := report.culprit)):
+        return [report.traces[side] for side in SIDES]
+    files = _culprit_files(report)
+    shown = f"See it with `opdiff show {files[culprit.side]} --op {culprit.index}`."
+    if culprit.op in COLLECTIVES:
+        raise OpdiffError(f"The culprit is {culprit.op}, which one process cannot run. {shown}")
+    if is_folder(report.traces["reference"]):
+        return [files[side] for side in SIDES]
+    if culprit.cause != "kernel":
+        raise OpdiffError(f"Against a single process, only a wrong kernel is reproduced. {shown}")
+    return [files[culprit.side]] * 2
