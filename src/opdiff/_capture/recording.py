@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -33,13 +34,14 @@ class Recording:
         level: str | Extent = "full",
         sync_rng: bool = False,
         follow: Path | None = None,
+        command: Sequence[str] = (),
     ) -> None:
         self.path = path
         self._extent = level if isinstance(level, Extent) else Extent(level)
         self._sync_rng, self._follow = sync_rng, follow
         if follow and self._extent.chosen != Filter():
             raise OpdiffError("Following a trace's choices needs every op, so it takes no filter.")
-        self._overwrite = overwrite
+        self._overwrite, self._command = overwrite, command
         self._correction = correction
         self._recorder: Recorder | None = None
         self._hooks = contextlib.ExitStack()
@@ -66,8 +68,6 @@ class Recording:
         recorder.intervenes = bool(self._correction or follower or self._sync_rng)
         if chosen := extent.chosen.to_dict():
             recorder.note("environment", {"filter": chosen})
-        if extent.zoom:
-            recorder.note("zoom", {"ops": str(extent.zoom)})
         if self._sync_rng:
             recorder.note("environment", {"sync_rng": True})
             recorder.synced = SyncedRandomness(lambda t: recorder.note("remark", {"text": t}))
@@ -85,6 +85,8 @@ class Recording:
         try:
             self._hooks.close()
             if self._recorder and self._recorder.is_open:
+                if self._command and self._recorder.level == "sketch":
+                    self._recorder.note("command", {"words": self._command})
                 self._recorder.close(_describe(error))
         finally:
             if Recording._active is self:

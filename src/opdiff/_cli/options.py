@@ -72,7 +72,7 @@ Modules = Annotated[
     list[str] | None,
     Option(metavar="PATHS", help="Only ops in these modules: 'blocks.*.mlp'."),
 ]
-Ops = Annotated[
+OpNames = Annotated[
     list[str] | None,
     Option(metavar="NAMES", help="Only these ops: 'gelu,*norm*'."),
 ]
@@ -81,6 +81,10 @@ Phases = Annotated[
     Option(metavar="NAMES", help="Only forward, backward or optimizer."),
 ]
 Ranks = Annotated[str | None, Option(metavar="N-M", help="Only these ranks.")]
+Zoom = Annotated[
+    bool,
+    Option("--zoom", help="Sketch both sides, then record only the suspects in full. Saves disk."),
+]
 MaxSize = Annotated[
     str | None,
     Option(

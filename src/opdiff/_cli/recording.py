@@ -41,7 +41,7 @@ def record(
     ] = "full",
     steps: options.Steps = None,
     modules: options.Modules = None,
-    ops: options.Ops = None,
+    ops: options.OpNames = None,
     phases: options.Phases = None,
     ranks: options.Ranks = None,
     max_size: options.MaxSize = None,

@@ -44,7 +44,7 @@ class Job:
         for name in self.imports:
             load(name)
         corrector = Corrector(self.plan) if self.plan else None
-        options = self.extent, self.sync_rng, self.follow
+        options = self.extent, self.sync_rng, self.follow, self._command()
         recording = Recording(self.trace, self.overwrite, corrector, *options)
         status = None
         with self.compiling.applied(self.target):
@@ -79,6 +79,29 @@ class Job:
         build = self.program.resolve() if isinstance(self.program, Function) else self.program
         built = build_for(build, self.target)
         return built._replace(compiled=self.compiling.compile(built.model, self.target))
+
+    def _command(self) -> list[str]:
+        """What `opdiff record` needs to run this again, apart from the trace and its level."""
+        program, compiling = self.program, self.compiling
+        if not isinstance(program, Script | Function):
+            return []
+        options = {
+            "--target": self.target,
+            "--backward": self.backward,
+            "--cotangent": self.cotangent != "ones" and self.cotangent,
+            "--eager": compiling.eager,
+            "--compile-mode": compiling.mode,
+            "--dynamic": compiling.dynamic,
+            "--sync-rng": self.sync_rng,
+            "--follow": self.follow,
+            **{f"--{name}": item for name, item in self.extent.chosen.to_dict().items()},
+        }
+        given = [*options.items(), *(("--import", name) for name in self.imports)]
+        words = (w for name, item in given if item for w in (name, item) if w is not True)
+        return [
+            *map(str, words),
+            *(program.words() if isinstance(program, Script) else [str(program)]),
+        ]
 
     def _record_model(self, recording: Recording) -> None:
         assert self.target is not None

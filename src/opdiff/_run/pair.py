@@ -10,16 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opdiff._capture.extent import Extent
+from opdiff._capture.filters import Filter, GivenNames, GivenNumbers, Numbers
 from opdiff._devices.targets import Target, parse_target
 from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES, Confirmation, Finding, Side
 from opdiff._judge import Progress
 from opdiff._judge.metrics import Tolerance
+from opdiff._judge.sketched.zooming import is_unsettled
 from opdiff._narrow.conclusion import SECONDS, lead_from, sharpened
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report
 from opdiff._report.comparing import compare_files, no_progress
 from opdiff._report.report import replace_culprit
+from opdiff._report.zoom import zoom_of
 from opdiff._run import confirming
 from opdiff._run.compiling import Compiling, mistraced
 from opdiff._run.job import Job, Program
@@ -31,6 +35,8 @@ from opdiff._run.scripts import Script
 from opdiff._run.sending import pack
 from opdiff._trace import Trace
 from opdiff._trace.writer import check_destination
+
+_MOST_ZOOMS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +51,7 @@ class Options:
     compiling: Compiling = Compiling()  # noqa: RUF009
     narrow_seconds: float = SECONDS
     sync_rng: bool = False
+    extent: Extent = Extent()  # noqa: RUF009
 
 
 def run(
@@ -63,6 +70,12 @@ def run(
     compile_mode: str | None = None,
     dynamic: bool = False,
     narrow_seconds: float = SECONDS,
+    zoom: bool = False,
+    steps: GivenNumbers = None,
+    modules: GivenNames = None,
+    ops: GivenNames = None,
+    phases: GivenNames = None,
+    max_size: int | str | None = None,
 ) -> Report:
     """Run one model on two targets, each in a fresh process, and compare.
 
@@ -81,13 +94,19 @@ def run(
         dynamic: compile with dynamic shapes.
         narrow_seconds: how long to recompile pieces of a wrong graph. With 0, the finding is the
             first wrong buffer.
+        zoom: sketch both sides, then record only the suspects in full. Without it, that happens
+            only where a full trace would pass `max_size`.
+        steps, modules, ops, phases, max_size: as in `record`.
 
     Example:
         report = opdiff.run(lambda: (nn.GELU(), (torch.randn(8),)), "cpu+fp64", "cpu")
     """
     folder = None if keep is None else Path(keep)
     settings = backward, cotangent, Tolerance(rtol, atol), folder, overwrite, confirm, ()
-    options = Options(*settings, Compiling(compile_mode, dynamic or None), narrow_seconds, sync_rng)
+    chosen = Filter.parse(steps, modules, ops, phases)
+    extent = Extent.parse("sketch" if zoom else "full", chosen, max_size)
+    compiling = Compiling(compile_mode, dynamic or None)
+    options = Options(*settings, compiling, narrow_seconds, sync_rng, extent)
     program = build if callable(build) else find_program(os.fspath(build), ())
     return run_program(program, reference, candidate, options, no_progress)
 
@@ -135,6 +154,7 @@ def run_program(
             targets[side],
             traces[side].absolute(),
             *settings,
+            extent=options.extent,
             sync_rng=options.sync_rng,
             compiling=compiling,
         )
@@ -142,11 +162,7 @@ def run_program(
     }
     report = None
     try:
-        # A target that may well be absent goes first, so that its error comes first.
-        _record(sorted(jobs.values(), key=lambda job: _is_present(job.target)))
-        report = compare_files(
-            traces["reference"], traces["candidate"], options.tolerance, progress
-        )
+        report = _record_and_compare(jobs, traces, options.tolerance, progress)
         _sharpen(report, jobs, options.narrow_seconds, progress)
         if options.confirm and report.culprit:
             report.confirmation = _confirm(report.culprit, jobs, options.tolerance, progress)
@@ -156,6 +172,28 @@ def run_program(
             shutil.rmtree(folder, ignore_errors=True)
             if report:
                 report.traces.clear()
+
+
+def _record_and_compare(
+    jobs: dict[Side, Job], traces: dict[Side, Path], tolerance: Tolerance, progress: Progress
+) -> Report:
+    """Where that leaves only sketches of the suspects, again, and `jobs` are then the new ones."""
+    pending = list(jobs.values())
+    for zooms in range(_MOST_ZOOMS + 1):
+        # A target that may well be absent goes first, so that its error comes first.
+        _record(sorted(pending, key=lambda job: _is_present(job.target)))
+        report = compare_files(traces["reference"], traces["candidate"], tolerance, progress)
+        windows = zoom_of(report)
+        is_open = report.culprit is not None and is_unsettled(report.culprit)
+        if zooms == _MOST_ZOOMS or not (windows and (is_open or not (zooms or report.culprit))):
+            break
+        for side, ops in windows.items():
+            extent = dataclasses.replace(
+                jobs[side].extent, level="sketch", zoom=Numbers.parse(ops, "Ops")
+            )
+            jobs[side] = dataclasses.replace(jobs[side], extent=extent, overwrite=True)
+        pending = [jobs[side] for side in windows]
+    return report
 
 
 def _is_present(target: Target | None) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import itertools
+import re
 import runpy
 import sys
 import threading
@@ -17,6 +19,9 @@ from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
 from opdiff._run.loading import check_source
 from opdiff._run.models import seed_everything
+
+_SECRET = re.compile(r"(?:token|secret|password|passwd|credentials?|key)$", re.IGNORECASE)
+_PASSWORD_IN_A_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +44,18 @@ class Script:
         package = self.name.partition(".")[0]
         if not package.isidentifier() or importlib.util.find_spec(package) is None:
             raise OpdiffError(f"There is no module named {self.name!r}.")
+
+    def words(self) -> list[str]:
+        """For a trace, which may be shared, so without what looks like a secret."""
+        words = ["-m"] * self.is_module + [self.name]
+        for before, word in itertools.pairwise(("", *self.arguments)):
+            name, equals, _ = word.partition("=")
+            if equals and _SECRET.search(name):
+                word = f"{name}=SECRET"
+            elif before.startswith("-") and _SECRET.search(before) and not word.startswith("-"):
+                word = "SECRET"
+            words.append(_PASSWORD_IN_A_URL.sub("SECRET", word))
+        return words
 
     def run(self) -> None:
         sys.argv = [self.name, *self.arguments]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from opdiff._align import Row
 from opdiff._findings import Finding, Metrics, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, argument_differences
@@ -29,6 +30,7 @@ from opdiff._trace import Op, Value
 
 UNBOUNDED = "its inputs could explain any difference"
 _FALL_IN_A_SUM = 1000  # a residual stream dilutes a difference at once
+_UNPAIRED_DOUBT = 0.2  # as a share of a bound
 _LONGEST_SUSPICION = 400  # pairs
 
 
@@ -48,6 +50,7 @@ class AutomaticJudge:
         self.departures = Departures(flows, ledger)
         self.garbage = Garbage()
         self.first_flip: SketchedPair | None = None
+        self.doubt: dict[Row, float] = {}  # ops that were not replayed, and how near their bound
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
         self._environments = {side: flow.trace.environment for side, flow in flows.items()}
@@ -68,6 +71,9 @@ class AutomaticJudge:
         else:
             self.departures.unchecked.add((side, op.index))
             self._awaiting.append((side, op))
+            if check.judgement is None and not is_move:
+                row = Row(op.index, None) if side == "reference" else Row(None, op.index)
+                self.doubt[row] = _UNPAIRED_DOUBT
 
     def error_of(self, value: Value) -> float:
         return self.departures.errors.of("candidate", value)
@@ -164,6 +170,8 @@ class AutomaticJudge:
             self._follow(pair, suspect, found)
             return True
         right = next((c for c in reversed(checks) if c.judgement and not c.is_wrong), None)
+        if not (pair.other_shape or all(check.judgement for check in checks)):
+            self.doubt[Row(pair.reference.index, op.index)] = found[0].score
         if pair.other_shape or found[0].score > 1:
             self._judge_excess(pair, found, inputs, arguments, right)
             return True

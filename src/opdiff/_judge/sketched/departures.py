@@ -9,7 +9,7 @@ import math
 
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
-from opdiff._judge.constants import ArgumentDifference, same_data
+from opdiff._judge.constants import ArgumentDifference, allowed_drift, same_data
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.estimates import Distance, described, distance, is_measurable, sketched_source
 from opdiff._judge.ledger import Ledger, OpKey
@@ -138,7 +138,7 @@ class Departures:
         if self.anchors.is_plain(*values):
             return max(apart.relative, 1e-300) if apart and is_float else expected
         if data := self._outside_data(values):
-            if not same_data(*data, 0.0 if data[1].label else min(4 * self.drift, 0.2)):
+            if not same_data(*data, allowed_drift(data[1], pair.candidate.phase, self.drift)):
                 found.other_data.append(data)
                 found.links.append(values)
                 return expected

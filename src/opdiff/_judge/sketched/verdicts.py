@@ -1,11 +1,13 @@
 """Walks the aligned ops of two traces, of which one or both hold only sketches."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from opdiff._align import Row, align
+from opdiff._align import Row, Rows, align
 from opdiff._findings import SIDES, Outcome, Side
 from opdiff._judge.compiled.pairs import CompiledCalls, RevisingLedger
 from opdiff._judge.dataflow import Dataflow
+from opdiff._judge.filtered import admit_filters
 from opdiff._judge.lineage import inputs_of
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.pairs import ops_in
@@ -18,6 +20,7 @@ from opdiff._judge.sketched.explicit import ExplicitJudge
 from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.sketched.results import Measured, drift_per_step, judge_results
 from opdiff._judge.sketched.ruin import judge_ruin
+from opdiff._judge.sketched.zooming import Zoom, plan_zoom
 from opdiff._judge.verdicts import Progress, admit
 from opdiff._ops import traits
 from opdiff._trace import Frame, Op, Trace
@@ -43,6 +46,7 @@ class Estimate:
 @dataclass(frozen=True, slots=True)
 class SketchedOutcome(Outcome):
     estimates: tuple[Estimate, ...] = ()
+    zoom: Mapping[Side, Zoom] = field(default_factory=dict)
 
 
 class _Walk:
@@ -52,6 +56,7 @@ class _Walk:
         for side, trace in zip(SIDES, (reference, candidate), strict=True):
             admit(trace, side, self.ledger)
             self.flows[side] = Dataflow(side, trace)
+        admit_filters(self.ledger, reference, candidate)
         self.differing: list[SketchedPair] = []
         self._tolerance = tolerance
         self._named = named_results(reference, candidate)
@@ -104,6 +109,13 @@ class _Walk:
         if not self.ledger.has_findings:
             judge_ruin(judge, results, self.differing, self.ledger)
         return results
+
+    def zoom(self, rows: Rows) -> dict[Side, Zoom]:
+        traces = {side: flow.trace for side, flow in self.flows.items()}
+        if not self.differing or traces["reference"].golden is not None:
+            return {}
+        doubt = self._judge.doubt if isinstance(self._judge, AutomaticJudge) else {}
+        return plan_zoom(traces, rows, self.ledger.findings(), doubt)
 
     def _unnamed_results(self, judge: AutomaticJudge) -> Measured:
         """In a script without modules, they are the tensors that no later op uses."""
@@ -159,6 +171,7 @@ def judge_sketches(
         trace_lengths={side: len(flow.trace) for side, flow in walk.flows.items()},
         drift=drift,
         estimates=tuple(map(_estimate, walk.differing)),
+        zoom=walk.zoom(rows),
         **walk.ledger.summary(),
     )
 

@@ -1,0 +1,40 @@
+"""Tells the user how to record the suspects of a comparison of sketches in full."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from opdiff._capture.storing import shown_size
+from opdiff._findings import Side
+from opdiff._judge.sketched import SketchedOutcome
+from opdiff._judge.sketched.zooming import Zoom, is_unsettled
+from opdiff._report.report import Report
+from opdiff._report.text import printable
+
+
+def zoom_of(report: Report) -> dict[Side, str]:
+    """For each side that should be recorded again, the ops to store."""
+    outcome = report._outcome
+    zooms = outcome.zoom if isinstance(outcome, SketchedOutcome) else {}
+    return {side: zoom.ops for side, zoom in zooms.items()}
+
+
+def zoom_advice(outcome: SketchedOutcome, traces: Mapping[Side, Path]) -> list[str]:
+    """Each command is on one line, however long, so that it can be pasted."""
+    if not (outcome.zoom and traces) or (
+        outcome.findings and not is_unsettled(outcome.findings[0])
+    ):
+        return []
+    size = shown_size(max(zoom.size for zoom in outcome.zoom.values()))
+    aim = "replay the suspects" if outcome.findings else "replay the ops that are least certain"
+    lines = [f"  To {aim}, record them in full (about {size} a side), and compare again:"]
+    for side, zoom in outcome.zoom.items():
+        name = f"{traces[side].stem.removesuffix('.zoom')}.zoom.h5"
+        lines.append(printable(f"    {_command(zoom, name)}  # the {side}"))
+    return lines
+
+
+def _command(zoom: Zoom, name: str) -> str:
+    if zoom.command is None:
+        return f"opdiff.record({name!r}, zoom={zoom.ops!r})"
+    return shlex.join(["opdiff", "record", "-o", name, "--zoom", zoom.ops, *zoom.command])

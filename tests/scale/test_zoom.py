@@ -1,0 +1,120 @@
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from faults import one_element, planted, scaled
+from scale_support import trace
+from support import ROOT, assert_match, blamed, call_cli
+
+import opdiff
+
+DEEP = {"width": 64, "depth": 4, "count": 1}
+
+
+@pytest.fixture(autouse=True)
+def _small_budget(monkeypatch):
+    monkeypatch.setattr("opdiff._judge.sketched.zooming._SMALLEST_BUDGET", 100_000)
+
+
+def zoomed(reference, candidate):
+    """Each side is a function of `record`'s options."""
+    first = opdiff.compare(reference(level="sketch"), candidate(level="sketch"))
+    windows = first.to_dict()["zoom"]
+    paths = reference(zoom=windows["reference"]), candidate(zoom=windows["candidate"])
+    return first, opdiff.compare(*paths), paths
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "fused"),
+    [
+        ("gelu", scaled(1e-3), False),
+        ("addmm", one_element(), False),
+        ("native_layer_norm_backward", scaled(1e-2), False),
+        ("_softmax", scaled(1e-2), True),
+    ],
+)
+def test_zooming_names_the_culprit_of_full_traces(name, spoil, fused):
+    def reference(**options):
+        return trace(torch.float64, fused=fused, **DEEP, **options)
+
+    def candidate(**options):
+        return trace(fault=planted(name, spoil, call=2), **DEEP, **options)
+
+    full = candidate()
+    expected = opdiff.compare(reference(), full).culprit
+    first, second, paths = zoomed(reference, candidate)
+    assert first.culprit.cause != "kernel"
+    assert "opdiff.record(" in str(first)
+    assert blamed(second) == (f"aten.{name}", "kernel")
+    assert (second.culprit.index, second.culprit.side) == (expected.index, expected.side)
+    assert paths[1].stat().st_size < full.stat().st_size / 2
+    assert "To replay" not in str(second)
+
+
+def test_a_clean_pair_still_matches_with_some_ops_stored():
+    first, second, _ = zoomed(
+        lambda **options: trace(**DEEP, **options),
+        lambda **options: trace(torch.bfloat16, fused=True, **DEEP, **options),
+    )
+    assert_match(first)
+    assert_match(second)
+
+
+def test_a_window_stores_what_earlier_ops_only_sketched_and_what_it_writes_in_part():
+    def program(**options):
+        with opdiff.record("run.h5", overwrite=True, **options):
+            cache = torch.arange(5000.0)
+            cache[:100].add_(1)
+            cache[100:200].mul_(2)
+            cache[200:300].add_(3)
+            cache.sum()
+        with opdiff.open("run.h5") as recorded:
+            return [(op.name, list(op.inputs), list(op.outputs)) for op in recorded]
+
+    whole, part = program(), program(zoom="4,7")
+    for at in (4, 7):
+        torch.testing.assert_close(part[at][1:], whole[at][1:], rtol=0, atol=0)
+    assert part[2][2] == part[6][2] == [None]
+
+
+@pytest.fixture
+def script():
+    source = f"""
+        import sys
+        sys.path.append({str(ROOT / "tools")!r})
+        import torch
+        from faults import planted, scaled
+
+        torch.manual_seed(0)
+        x = torch.randn(64, 64)
+        is_faulty = "--faulty" in sys.argv or torch.backends.mkldnn.enabled is False
+        with planted("tanh", scaled(1e-3 * is_faulty)):
+            (x @ x).tanh().sum()
+    """
+    Path("my model.py").write_text(textwrap.dedent(source))
+    return "my model.py"
+
+
+def test_the_printed_commands_record_the_second_pass(capfd, monkeypatch, script):
+    def opdiff_(*words):
+        return call_cli(capfd, monkeypatch, *words)
+
+    secrets = "--hf-token", "hf_abc", "--api_key=xyz", "db://me:pw@host"
+    opdiff_("record", "-o", "a.h5", "--level", "sketch", script, *secrets)
+    opdiff_("record", "-o", "b.h5", "--level", "sketch", script, "--faulty")
+    screen = opdiff_("compare", "a.h5", "b.h5").stdout
+    commands = [shlex.split(line, True) for line in screen.splitlines() if "opdiff record" in line]
+    assert commands[0][-4:] == ["--hf-token", "SECRET", "--api_key=SECRET", "db://SECRET@host"]
+    for command in commands:
+        assert opdiff_(*command[1:]).returncode == 0
+    assert blamed(opdiff.compare("a.zoom.h5", "b.zoom.h5")) == ("aten.tanh", "kernel")
+
+
+@pytest.mark.slow
+def test_run_zooms_by_itself(script):
+    report = opdiff.run(script, "cpu", "cpu+no-mkldnn", zoom=True)
+    assert blamed(report) == ("aten.tanh", "kernel")
+    with opdiff.open(report.traces["candidate"]) as kept:
+        assert kept.level == "sketch"
