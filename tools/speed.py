@@ -1,0 +1,302 @@
+"""Measures the time, disk and peak memory of recording and comparing.
+
+    python tools/speed.py small     30,000 ops on 16 x 16 tensors, under each dumper
+    python tools/speed.py model     distilgpt2, 2 x 128 tokens, forward and backward, under each
+    python tools/speed.py compare   comparing traces of that step
+    python tools/speed.py growth    ten times the ops
+    python tools/speed.py million   the memory for a million ops
+    python tools/speed.py bert      the BERT example, by mask
+    python tools/speed.py zoom      a fault in gpt2 at 512 tokens, by sketching and zooming
+
+Each row runs in a fresh process with one thread, in turns with the work that it is held against,
+and the least CPU time of each counts. On another `--device` it is wall time, synchronised.
+msProbe is measured if `mindstudio-probe` is installed.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import faults
+import torch
+from dumpers import DUMPERS, PATCHING
+from torch import nn
+
+import opdiff
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
+import bert_aten
+
+
+def small_ops(device, count=30_000, dtype=torch.float32):
+    """A matmul, a tanh and an add, over and over. No two results are equal."""
+    torch.manual_seed(0)
+    weight = torch.randn(16, 16).div(8).to(device, dtype)
+    start, shift = torch.randn(2, 16, 16).to(device, dtype)
+
+    def step():
+        x = start
+        for turn in range(count // 3):
+            x = torch.add((x @ weight).tanh(), shift, alpha=1 + turn % 997 / 997)
+
+    return nn.Identity(), step
+
+
+def small_modules(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(10) for part in (nn.Linear(16, 16), nn.Tanh())))
+    model, batches = model.to(device), [torch.randn(16, 16).to(device) for _ in range(187)]
+
+    def step():
+        for batch in batches:
+            model(batch).sum().backward()
+
+    return model, step
+
+
+def language_model(device, name="distilbert/distilgpt2", shape=(2, 128), attention="eager"):
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    loader = transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(name, attn_implementation=attention).eval().to(device)
+    torch.manual_seed(0)
+    tokens = torch.randint(1000, 5000, shape).to(device)
+
+    def step():
+        model.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+
+    return model, step
+
+
+def seconds(work, device="cpu"):
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    start = clock()
+    work()
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return clock() - start
+
+
+def in_turns(works, options):
+    """The least time of each."""
+    rounds = [[seconds(work, options.device) for work in works] for _ in range(options.repeats)]
+    return list(map(min, zip(*rounds, strict=True)))
+
+
+def peak_memory():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def megabytes(size):
+    return f"{size / 1e6:,.{1 if size < 1e7 else 0}f} MB"
+
+
+def disk(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _quietly(function, *args):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return function(*args)
+
+
+def in_a_fresh_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_quietly, function, *args).result()
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def watched(build, name, base, options, folder):
+    model, step = build(options.device)
+
+    def under(dumper):
+        """Each run has a folder of its own, so that no deletion is timed."""
+        own = Path(tempfile.mkdtemp(dir=folder))
+        with DUMPERS[dumper](own, model):
+            step()
+        return own
+
+    step()
+    if name in PATCHING:
+        (usual,) = in_turns([lambda: under(base)], options)
+        spent, runs = seconds(lambda: under(name), options.device), 1
+    else:
+        usual, spent = in_turns([lambda: under(base), lambda: under(name)], options)
+        runs = options.repeats
+    return spent, spent / usual, disk(folder) / runs, peak_memory()
+
+
+def side_by_side(build, base, options, folder):
+    print_header(build.__name__.replace("_", " "), "Time", f"Against {base}", "Disk", "Peak memory")
+    for name in (name for name in DUMPERS if options.only in name):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        spent, ratio, size, peak = in_a_fresh_process(watched, build, name, base, options, own)
+        print_row(name, f"{spent:.2f} s", f"{ratio:.2f}x", megabytes(size), megabytes(peak))
+        shutil.rmtree(own)
+
+
+def small(options, folder):
+    for build in small_ops, small_modules:
+        side_by_side(build, "empty dispatch mode", options, folder)
+
+
+def model(options, folder):
+    side_by_side(language_model, "plain", options, folder)
+
+
+def recorded(step, path, **settings):
+    with opdiff.record(path, overwrite=True, **settings):
+        step()
+    return path
+
+
+def matching(reference, candidate):
+    report = opdiff.compare(reference, candidate)
+    assert report.verdict == "match", report
+
+
+def compared(level, attention, options, folder):
+    steps = [language_model(options.device, attention=each)[1] for each in ("eager", attention)]
+    paths = [recorded(step, folder / f"{at}.h5", level=level) for at, step in enumerate(steps)]
+    usual, spent = in_turns([steps[0], lambda: matching(*paths)], options)
+    return spent, spent / usual
+
+
+def compare(options, folder):
+    print_header("Compare", "Level", "Time", "Against a plain step")
+    for title, attention in ("Two equal traces", "eager"), ("Eager against fused attention", "sdpa"):
+        for level in (level for level in ("full", "sketch") if options.only in level):
+            spent, ratio = in_a_fresh_process(compared, level, attention, options, folder)
+            print_row(title, level, f"{spent:.2f} s", f"{ratio:.2f}x")
+
+
+def grown(count, options, folder):
+    narrow, wide = (small_ops(options.device, count, t)[1] for t in (torch.float32, torch.float64))
+    paths = [recorded(step, folder / f"{at}.h5") for at, step in enumerate((narrow, narrow, wide))]
+    works = (
+        lambda: recorded(narrow, folder / "again.h5"),
+        lambda: matching(*paths[:2]),
+        lambda: matching(*paths[1:]),
+    )
+    return in_turns(works, options)
+
+
+def growth(options, folder):
+    counts = 3_000, 30_000
+    print_header("Work", *(f"{count:,} ops" for count in counts), "Ratio")
+    times = [in_a_fresh_process(grown, count, options, folder) for count in counts]
+    titles = "Record", "Compare equal traces", "Compare float32 with float64"
+    for title, few, many in zip(titles, *times, strict=True):
+        print_row(title, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}x")
+
+
+def record_a_million(device, level, path):
+    step = small_ops(device, 1_000_002)[1]
+    return seconds(lambda: recorded(step, path, level=level), device), peak_memory()
+
+
+def compare_a_million(path):
+    twin = shutil.copy(path, path.with_name("twin.h5"))
+    return seconds(lambda: matching(path, twin)), peak_memory()
+
+
+def million(options, folder):
+    print_header("A million ops", "Level", "Time", "Peak memory", "Disk")
+    path = folder / "million.h5"
+    for level in (level for level in ("full", "sketch") if options.only in level):
+        for title, *work in (
+            ("Record", record_a_million, options.device, level, path),
+            ("Compare equal traces", compare_a_million, path),
+        ):
+            spent, peak = in_a_fresh_process(*work)
+            size = megabytes(path.stat().st_size)
+            print_row(title, level, f"{spent:.0f} s", megabytes(peak), size)
+
+
+def bert_times(mask, options, folder):
+    layer, args = bert_aten.build(mask=mask, device=options.device)
+    iterations = 20
+
+    def run(name):
+        with torch.no_grad(), DUMPERS[name](Path(tempfile.mkdtemp(dir=folder)), layer):
+            for _ in range(iterations):  # another input each time, or it would be stored once
+                layer(args[0].add_(0.01), args[1])
+
+    works = [lambda name=name: run(name) for name in ("plain", "opdiff sketch", "opdiff full")]
+    for work in works:
+        work()
+    return [spent / iterations for spent in in_turns(works, options)]
+
+
+def bert(options, folder):
+    torch.set_num_threads(1)
+    print_header("Mask", "Plain", "Sketch", "Full")
+    for mask in bert_aten.MASKS:
+        print_row(mask, *(f"{spent * 1e3:.1f} ms" for spent in bert_times(mask, options, folder)))
+
+
+def zoom(options, folder):
+    """The reference has fused attention, so every op after the first block's differs by noise."""
+    torch.set_num_threads(1)
+    gpt2 = {"name": "openai-community/gpt2", "shape": (1, 512)}
+    steps = [language_model("cpu", attention=each, **gpt2)[1] for each in ("sdpa", "eager")]
+
+    def report_on(*settings):
+        fault = faults.planted("tanh", faults.scaled(1e-3), call=7)
+        paths = folder / "reference.h5", folder / "candidate.h5"
+        for step, path, each, context in zip(
+            steps, paths, settings, (contextlib.nullcontext(), fault), strict=True
+        ):
+            with context:
+                recorded(step, path, **each)
+        return opdiff.compare(*paths), disk(folder)
+
+    print_header("Pass", "Culprit", "Cause", "Disk, both sides", "Share")
+    passes = {"Full": report_on({}, {}), "Sketch": report_on(*[{"level": "sketch"}] * 2)}
+    windows = passes["Sketch"][0].to_dict()["zoom"].values()
+    passes["Zoom"] = report_on(*({"zoom": ops} for ops in windows))
+    for title, (report, size) in passes.items():
+        found, share = report.culprit, size / passes["Full"][1]
+        where = f"`{found.op}` in `{found.module}`, op {found.index}"
+        print_row(title, where, found.cause, megabytes(size), f"{share:.2%}")
+
+
+def main():
+    commands = {f.__name__: f for f in (small, model, compare, growth, million, bert, zoom)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("commands", nargs="+", choices=commands)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", help="only the dumpers or levels with this in them")
+    options = parser.parse_args()
+    for name in options.commands:
+        with tempfile.TemporaryDirectory() as folder:
+            commands[name](options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
