@@ -188,7 +188,10 @@ def compared(level, attention, options, folder):
 
 def compare(options, folder):
     print_header("Compare", "Level", "Time", "Against a plain step")
-    for title, attention in ("Two equal traces", "eager"), ("Eager against fused attention", "sdpa"):
+    for title, attention in (
+        ("Two equal traces", "eager"),
+        ("Eager against fused attention", "sdpa"),
+    ):
         for level in (level for level in ("full", "sketch") if options.only in level):
             spent, ratio = in_a_fresh_process(compared, level, attention, options, folder)
             print_row(title, level, f"{spent:.2f} s", f"{ratio:.2f}x")
