@@ -75,6 +75,12 @@ def run(
     compile_mode: options.CompileMode = None,
     dynamic: options.Dynamic = False,
     narrow_seconds: options.NarrowSeconds = 120,
+    zoom: options.Zoom = False,
+    steps: options.Steps = None,
+    modules: options.Modules = None,
+    ops: options.OpNames = None,
+    phases: options.Phases = None,
+    max_size: options.MaxSize = None,
     keep: Annotated[
         Path | None,
         Option(metavar="DIR", help="Keep both traces here. On a divergence they are always kept."),
@@ -95,6 +101,8 @@ def run(
       opdiff run model.py:build --reference cpu --candidate cpu+inductor
     """
     prefer_huge_pages()
+    from opdiff._capture.extent import Extent
+    from opdiff._capture.filters import Filter
     from opdiff._judge.metrics import Tolerance
     from opdiff._run.compiling import Compiling
     from opdiff._run.pair import Options, find_program, run_program
@@ -104,7 +112,10 @@ def run(
     _load(imports)
     settings = backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm
     compiling = Compiling(compile_mode, dynamic or None)
-    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng)
+    extent = Extent.parse(
+        "sketch" if zoom else "full", Filter.parse(steps, modules, ops, phases), max_size
+    )
+    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng, extent)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
     kept = (

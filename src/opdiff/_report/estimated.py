@@ -7,6 +7,7 @@ from opdiff._judge.sketched import SketchedOutcome
 from opdiff._judge.wording import number
 from opdiff._report.report import Report, plain
 from opdiff._report.text import table
+from opdiff._report.zoom import zoom_advice, zoom_of
 
 
 class EstimatedReport(Report):
@@ -14,7 +15,15 @@ class EstimatedReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         assert isinstance(self._outcome, SketchedOutcome)
-        return super().to_dict() | {"estimates": plain(self._outcome.estimates)}
+        zoom = zoom_of(self)
+        return super().to_dict() | {"estimates": plain(self._outcome.estimates), "zoom": zoom}
+
+    def __str__(self) -> str:
+        assert isinstance(self._outcome, SketchedOutcome)
+        advice = zoom_advice(self._outcome, self.traces)
+        return "\n".join([super().__str__(), *(["", *advice] if advice else [])])
+
+    __repr__ = __str__
 
 
 def estimate_table(rows: Sequence[Mapping[str, Any]]) -> list[str]:
