@@ -12,6 +12,7 @@ from opdiff._judge import Progress
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.replay import plain_torch
 from opdiff._report.comparing import FilePath, compare_files, no_progress
+from opdiff._report.ranks.report import files_to_reproduce
 from opdiff._report.reproducer.causes import script_for
 from opdiff._report.reproducer.compiled import compiled_script
 from opdiff._report.reproducer.culprit import Culprit
@@ -62,6 +63,7 @@ def write_reproducer(
     if report.culprit is None:
         why = "the traces match" if report.verdict == "match" else "the comparison is inconclusive"
         raise OpdiffError(f"There is nothing to reproduce: {why}. See `opdiff compare`.")
+    reference, candidate = files_to_reproduce(report)
     with Trace(reference) as left, Trace(candidate) as right, plain_torch():
         culprit = Culprit(report.culprit, {"reference": left, "candidate": right})
         _refuse_sketches(culprit)
