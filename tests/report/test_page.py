@@ -313,6 +313,7 @@ def test_a_compiled_finding_is_held_to_eager(page):
     assert "compiled against eager" in page.text(".evidence") and "Worst, [" in page.text(".heat")
     assert "Stack of its forward op" in page.text("#finding-0")
     assert page.text("#table .guilty").split("\n")[-2:] == ["9.9e-3", "compiler"]
+    assert [row[-1] for row in page.rows() if "gelu" in row] == ["twin: identical"]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ _STAGES = {
 }
 
 
-def facts(finding: Finding) -> list[str]:
+def facts(finding: Finding, source_hint: str = "--json has its source") -> list[str]:
     details = finding.details
     if "fused_ops" not in details:
         return []
@@ -26,7 +26,7 @@ def facts(finding: Finding) -> list[str]:
     if details["stage"]:
         found.append(f"Stage: {_STAGES.get(details['stage']) or 'the pass ' + details['pass']}.")
     if details["kernel"]:
-        has_source = " (--json has its source)" * bool(details["kernel_source"])
+        has_source = f" ({source_hint})" * bool(details["kernel_source"])
         found.append(f"Kernel: {details['kernel']}{has_source}.")
     return found
 

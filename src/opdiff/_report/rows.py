@@ -12,7 +12,7 @@ from opdiff._judge.wording import other
 from opdiff._report.parts import Part
 from opdiff._report.text import printable
 from opdiff._trace.outline import Outline
-from opdiff._trace.schema import NONE, PHASES, Table
+from opdiff._trace.schema import KINDS, NONE, PHASES, Table
 
 _ERRORS = ("own_error", "inherited_error", "budget")
 _METRICS = (
@@ -122,7 +122,15 @@ class Rows:
         if not is_alone:
             is_unpaired = np.minimum(*self.indices.values()) < 0
             status[is_compared & is_unpaired] = self.texts.add("unpaired")
+        # Such a row holds what eager gives inside a compiled graph, and not what the graph gave.
+        is_twin = np.logical_or.reduce([self._is_twin(side) for side in self.sides])
+        known = list(self.texts.numbers)
+        status[is_twin] = self.texts.column(status[is_twin], lambda at: _of_twin(known[at]))
         return status
+
+    def _is_twin(self, side: Side) -> Table:
+        is_twin: Table = self.ops(side, "kind") != KINDS.index("compiled")
+        return is_twin & (self.ops(side, "parent") >= 0)
 
     def _place(self, findings: Sequence[Finding]) -> list[int]:
         """A view has no row until a finding names it."""
@@ -142,6 +150,10 @@ class Rows:
         if not self.figures["relative_l2"][row] > 0:  # a compiled op's row holds its eager twin
             for name in _METRICS:
                 self.figures[name][row] = getattr(finding.metrics, name, None)
+
+
+def _of_twin(status: str) -> str:
+    return status if status.startswith("not ") else f"twin: {status}"
 
 
 def _state(outcome: Outcome, name: str) -> int:

@@ -12,13 +12,13 @@ from opdiff._judge.replay import plain_torch
 from opdiff._ops.numbers import dtype_name
 from opdiff._report.page.evidence import evidence_for
 from opdiff._report.page.histogram import Histogram, histogram
-from opdiff._report.rows import Rows
+from opdiff._report.parts import Part
 from opdiff._report.sentences import Context
 from opdiff._report.text import printable
 from opdiff._trace import Frame, Trace
 from opdiff._trace.schema import Table
 
-PICTURES = 50  # each may need a replay
+_PICTURES = 50  # each may need a replay
 
 
 class Excerpt(NamedTuple):
@@ -38,29 +38,27 @@ class Card:
     """`part` and `row` lead to its op in the table. `figure` may be why there is none."""
 
     finding: Finding
+    number: int
     part: int | None = None
     row: int = 0
+    partner: int | None = None  # the other side's op in that row
     stack: Sequence[Frame] = ()
     excerpts: Sequence[Excerpt] = ()
-    figure: Figure | str = "its op is in none of the traces that this page lists"
+    figure: Figure | str = "its trace could not be read when this page was written"
 
 
-def fill(cards: Sequence[Card], rows: Rows, context: Context, drawn: int) -> None:
-    """`cards` are those of the findings in `rows`. The first `drawn` of them get a figure."""
-    if not cards:
-        return
-    known = {side: outline.excerpts() for side, outline in rows.part.outlines.items()}
-    moved = context.traces if rows.part.rank is None else {}
-    with rows.part.reopened(moved) as traces, plain_torch():
-        for position, (card, row) in enumerate(zip(cards, rows.of_finding, strict=False)):
+def fill(cards: Sequence[Card], part: Part, context: Context) -> None:
+    """With what the part's traces hold about these findings."""
+    known = {side: outline.excerpts() for side, outline in part.outlines.items()}
+    with part.reopened(context.traces if part.rank is None else {}) as traces, plain_torch():
+        for card in cards:
             finding = card.finding
-            outline = rows.outline(finding.side)
-            card.row = row
+            outline = part.outlines[finding.side]
             card.stack = outline.stack(int(outline.tables["ops"]["site"][finding.index]))
             card.excerpts = list(excerpts(finding, known[finding.side]))
-            card.figure = f"only the first {PICTURES} findings get one"
-            if position < drawn:
-                card.figure = _figure(finding, traces, rows.partner(finding.side, row), context)
+            card.figure = f"only the first {_PICTURES} findings get one"
+            if card.number < _PICTURES:
+                card.figure = _figure(finding, traces, card.partner, context)
 
 
 def excerpts(

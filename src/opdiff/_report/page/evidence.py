@@ -51,7 +51,7 @@ def evidence_for(
         ops = {finding.side: op, other(finding.side): traces[other(finding.side)][partner]}
         pair = Pair(ops["reference"], ops["candidate"], True, Tolerance())
     if finding.cause == "compiler" or "graph_record" in finding.details:
-        return _against_eager(finding, trace, op) or _why_none(op, None)
+        return _against_eager(finding, trace, op) or _why_none(op, pair)
     found = None
     with contextlib.suppress(CannotReplay):
         if finding.cause == "kernel":
@@ -69,6 +69,8 @@ def _why_none(op: Op, pair: Pair | None) -> str:
         return f"the traces do not hold this op's elements ({reason})"
     if pair and pair.other_shape:
         return "the two sides' outputs have different shapes"
+    if pair is None and op.parent is None:
+        return "the other side has no such op to hold it against, or its trace is not at hand"
     return "there are no two tensors at this op that differ element by element"
 
 

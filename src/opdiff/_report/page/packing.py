@@ -34,15 +34,22 @@ def packed(rows: Rows) -> str:
     columns = {name: column.astype("<i4") for name, column in columns.items()}
     figures = rows.figures | {"cosine": 1 - rows.figures["cosine"]}
     columns |= {name: _shortened(name, column) for name, column in figures.items()}
+    planes = {name: _planes(column) for name, column in columns.items()}
     header = {
         "sides": rows.sides,
         "texts": list(rows.texts.numbers),
-        "columns": [(name, column.itemsize, len(column)) for name, column in columns.items()],
+        "columns": [(name, c.itemsize, len(c), len(planes[name])) for name, c in columns.items()],
     }
     encoded = json.dumps(header).encode()
-    planes = (c.view(np.uint8).reshape(-1, c.itemsize).T.tobytes() for c in columns.values())
-    whole = b"".join([struct.pack("<I", len(encoded)), encoded, *planes])
+    whole = b"".join(
+        [struct.pack("<I", len(encoded)), encoded, *map(np.ndarray.tobytes, planes.values())]
+    )
     return base64.b64encode(zlib.compress(whole, 4)).decode()
+
+
+def _planes(column: Table) -> Table:
+    planes = column.view(np.uint8).reshape(-1, column.itemsize).T
+    return planes[int(planes.any(1).argmax()) :]
 
 
 def _shortened(name: str, figures: Table) -> Table:

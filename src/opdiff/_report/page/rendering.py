@@ -1,6 +1,7 @@
 """Fills the templates. Whatever they print is escaped, and has its control characters spelled."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import json
@@ -63,7 +64,7 @@ def figures_of(subject: Subject) -> list[cards.Figure | str]:
 
 def _bare_cards(subject: Subject) -> list[Card]:
     findings = subject.outcome.findings[:_MOST_CARDS]
-    return [Card(finding, excerpts=list(cards.excerpts(finding, {}))) for finding in findings]
+    return [Card(f, at, excerpts=list(cards.excerpts(f, {}))) for at, f in enumerate(findings)]
 
 
 def _gather(subject: Subject) -> tuple[list[Card], list[Shown]]:
@@ -71,9 +72,18 @@ def _gather(subject: Subject) -> tuple[list[Card], list[Shown]]:
     order = [finding.rank for finding in subject.outcome.findings]
     parts = sorted(subject.parts, key=lambda part: [*order, part.rank].index(part.rank))
     shown = list(_shown(subject, parts, found))
+    _fill_for_single_process(subject, found)
     for card, figure in zip(found, subject.figures, strict=False):
         card.figure = figure
     return found, shown
+
+
+def _fill_for_single_process(subject: Subject, found: list[Card]) -> None:
+    """One that ranks were held against is no part of theirs, but may have findings of its own."""
+    own = [card for card in found if not any(findings_of(p, [card.finding]) for p in subject.parts)]
+    if own and (path := subject.context.traces.get(side := own[0].finding.side)):
+        with contextlib.suppress(TraceError):
+            cards.fill(own, Part(subject.outcome, {side: path}).outlined(), subject.context)
 
 
 def _shown(subject: Subject, parts: list[Part], found: list[Card]) -> Iterator[Shown]:
@@ -91,11 +101,12 @@ def _shown(subject: Subject, parts: list[Part], found: list[Card]) -> Iterator[S
         except TraceError as error:
             yield Shown(part, "", str(error).rstrip("."))
             continue
-        own = [(at, card) for at, card in enumerate(found) if findings_of(part, [card.finding])]
-        drawn = sum(at < cards.PICTURES for at, _ in own)
-        cards.fill([card for _, card in own], rows, subject.context, drawn)
-        for _, card in own:
-            card.part = position if fits else None
+        own = [card for card in found if findings_of(part, [card.finding])]
+        for card, row in zip(own, rows.of_finding, strict=False):
+            card.part, card.row = position if fits else None, row
+            card.partner = rows.partner(card.finding.side, row)
+        if own:
+            cards.fill(own, rows.part, subject.context)
         largest = float(np.fmax.reduce(rows.figures["relative_l2"], initial=math.nan))
         yield Shown(part, packed(rows), "", largest) if fits else left_out
 
@@ -138,11 +149,11 @@ def _spelled(item: object) -> object:
     return item if isinstance(item, Markup) else printable(item)
 
 
-def _unbroken(sentence: str) -> Markup:
-    """A browser would break the line inside `5e-6`."""
-    pieces = enumerate(re.split(r"(-?\d[\d.]*e-\d+)", printable(sentence)))
-    span = Markup('<span class="unbroken">{}</span>')
-    return Markup().join(span.format(piece) if at % 2 else piece for at, piece in pieces)
+def _prose(sentence: str) -> Markup:
+    """Sets `names` as code, and keeps a browser from breaking the line inside 5e-6."""
+    forms = "{}", "<code>{}</code>", '<span class="unbroken">{}</span>'
+    pieces = enumerate(re.split(r"`([^`]+)`|(?<![\d.])(-?\d[\d.]*e-\d+)", printable(sentence)))
+    return Markup().join(Markup(forms[at % 3]).format(piece) for at, piece in pieces if piece)
 
 
 def _figure(value: float | None) -> str:
@@ -160,7 +171,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": _figure, "counted": counted, "grouped": "{:,}".format}
-    environment.filters["unbroken"] = _unbroken
+    environment.filters["prose"] = _prose
     environment.globals |= {"say": sentences, "compiled": compiled, "remedy": remedy}
     environment.globals["version"] = __version__
     return environment

@@ -108,6 +108,11 @@ function freshContext(canvas) {
 }
 
 function keepDrawn(canvas, draw) {
-  new ResizeObserver(draw).observe(canvas);
-  theme.listeners.push(draw);
+  const isStale = () => canvas.width !== Math.round(canvas.clientWidth * devicePixelRatio);
+  canvas.width = 0;
+  new ResizeObserver(() => isStale() && draw()).observe(canvas);
+  theme.listeners.push(() => {
+    canvas.width = 0; // one that is folded away is drawn when it shows again
+    draw();
+  });
 }

@@ -23,9 +23,10 @@ async function inflate(base64) {
   return new Response(stream).arrayBuffer();
 }
 
-function fromPlanes(planes, size, length) {
+// The lowest planes are left out where they are all zeros.
+function fromPlanes(planes, size, length, kept) {
   const bytes = new Uint8Array(size * length);
-  for (let plane = 0, from = 0; plane < size; plane++) {
+  for (let plane = size - kept, from = 0; plane < size; plane++) {
     for (let to = plane; to < bytes.length; to += size) bytes[to] = planes[from++];
   }
   return size === 4 ? new Int32Array(bytes.buffer) : new Float64Array(bytes.buffer);
@@ -36,10 +37,15 @@ async function loadOps(part) {
   let start = 4 + new DataView(buffer).getUint32(0, true);
   const header = JSON.parse(new TextDecoder().decode(buffer.slice(4, start)));
   const ops = new Ops(part, header.texts, header.sides);
-  for (const [name, size, length] of header.columns) {
+  for (const [name, size, length, kept] of header.columns) {
     const [column, side] = name.split(".").reverse();
-    (side ? ops[side] : ops)[column] = fromPlanes(new Uint8Array(buffer, start), size, length);
-    start += size * length;
+    (side ? ops[side] : ops)[column] = fromPlanes(
+      new Uint8Array(buffer, start),
+      size,
+      length,
+      kept,
+    );
+    start += kept * length;
   }
   return ops;
 }
@@ -116,6 +122,13 @@ class Ops {
 
   verdict(row) {
     return this.text("cause", row) || this.text("status", row);
+  }
+
+  // Above 1 an op is wrong. Unlike the own error, this is small where a result cancels to noise.
+  get share() {
+    return (this.knownShares ??= this.own_error.map((error, row) =>
+      error === 0 ? 0 : error / this.budget[row],
+    ));
   }
 
   // The names in ERRORS that some op has a figure for.

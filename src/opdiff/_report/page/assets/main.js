@@ -71,7 +71,7 @@ class Explorer {
   }
 
   worstRow() {
-    const errors = this.ops[this.ops.known[0]] ?? [];
+    const errors = this.ops.known.includes("budget") ? this.ops.share : this.ops.relative_l2;
     return errors.reduce((worst, error, row) => (error > (errors[worst] || 0) ? row : worst), 0);
   }
 

@@ -230,31 +230,46 @@ class Plot {
     }
   }
 
-  // A band above the plot for each run of one phase, and a line where a step begins.
+  // The stretches of rows in view that have one value in each of these columns.
+  runs(...columns) {
+    const found = [];
+    const end = this.first + this.count;
+    for (let from = this.first, to = from; from < end; from = to) {
+      while (to < end && columns.every((column) => column[to] === column[from])) to++;
+      found.push({ row: from, left: this.x(from - 0.5), right: this.x(to - 0.5) });
+    }
+    return found;
+  }
+
+  // A band above the plot, coloured by phase. Of many steps, only every fifth or so is marked.
   drawPhases(context) {
     const { phase, step } = this.ops;
-    const end = this.first + this.count;
-    let [lineAt, named] = [-Infinity, -1];
-    context.textAlign = "left";
-    for (let from = this.first, to = from; from < end; from = to) {
-      while (to < end && phase[to] === phase[from] && step[to] === step[from]) to++;
-      const [left, right] = [this.x(from - 0.5), this.x(to - 0.5)];
-      const name = this.ops.text("phase", from);
-      context.fillStyle = theme.colour(name);
+    const [phases, steps] = [this.runs(phase, step), this.runs(step)];
+    for (const { row, left, right } of phases) {
+      context.fillStyle = theme.colour(this.ops.text("phase", row));
       context.fillRect(left, 0, right - left, MARGIN.top - 3);
-      const options =
-        named === step[from]
-          ? [name]
-          : [`step ${step[from]}, ${name}`, `step ${step[from]}`, `${step[from]}`];
-      const text = options.find((option) => context.measureText(option).width + 6 < right - left);
-      context.fillStyle = theme.colour("text");
-      if (text) context.fillText(text, left + 4, MARGIN.top / 2 - 1);
-      if (text) named = step[from];
-      if (from > this.first && left - lineAt > 12) {
-        context.fillStyle = theme.colour(step[from] === step[from - 1] ? "line" : "quiet");
+      context.fillStyle = theme.colour("line");
+      if (phases.length < 20) context.fillRect(Math.round(left), 0, 1, this.bottom);
+    }
+    const least = (steps.length * 64) / this.width;
+    const strides = [1, 2, 5, 10].map((n) => n * 10 ** Math.max(Math.floor(Math.log10(least)), 0));
+    const stride = strides.find((n) => n >= least);
+    const marked = new Set(steps.map(({ row }) => row).filter((row) => step[row] % stride === 0));
+    let free = 0;
+    context.textAlign = "left";
+    for (const { row, left, right } of phases) {
+      const name = this.ops.text("phase", row);
+      const fits = (text) => left + context.measureText(text).width + 8 < right;
+      const full = marked.has(row) ? `step ${step[row]}, ${name}` : name;
+      const text = right - left > 30 && fits(full) ? full : marked.has(row) && `step ${step[row]}`;
+      const end = left + context.measureText(text).width + 6;
+      if (!text || left < free || end > this.canvas.clientWidth) continue;
+      context.fillStyle = theme.colour("quiet");
+      if (marked.has(row) && row > this.first)
         context.fillRect(Math.round(left), 0, 1, this.bottom);
-        if (step[from] !== step[from - 1]) lineAt = left;
-      }
+      context.fillStyle = theme.colour("text");
+      context.fillText(text, left + 4, MARGIN.top / 2 - 1);
+      free = end;
     }
   }
 

@@ -51,7 +51,7 @@ class Table {
   show(ops) {
     this.ops = ops;
     this.sortedBy = null;
-    const digits = (side) => String(side.index.reduce((a, b) => Math.max(a, b), 0)).length;
+    const digits = (side) => String(side.index.reduce((a, b) => Math.max(a, b), 10)).length;
     const ofSide = (side) => [
       {
         title: "#",
@@ -68,7 +68,11 @@ class Table {
     const errors = ops.known.filter((name) => name !== "budget" || ops.sides.length === 1);
     this.columns = [
       ...ops.sides.flatMap(ofSide),
-      { title: "Module", width: "5fr", text: (row) => ops.text("module", row) },
+      {
+        title: "Module",
+        width: ops.module.some(Boolean) ? "5fr" : "64px",
+        text: (row) => ops.text("module", row),
+      },
       ...errors.map((name) => ({
         title: SHORT_TITLES[name],
         width: name === "own_error" ? "66px" : "88px",
@@ -113,7 +117,8 @@ class Table {
       this.listed.sort((a, b) => keys[b] - keys[a] || a - b);
     }
     const [count, total] = [this.listed.length, passes.length].map(grouped);
-    byId("count").textContent = count === total ? `${total} rows` : `${count} of ${total}`;
+    byId("count").textContent =
+      count === total ? `${total} row${total === "1" ? "" : "s"}` : `${count} of ${total}`;
     this.holder.setAttribute("aria-rowcount", this.listed.length + 1);
     this.top = 0;
     this.reveal(this.sortedBy ? -1 : this.explorer.row);

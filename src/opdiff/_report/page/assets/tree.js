@@ -1,7 +1,8 @@
 // The modules, each coloured by the largest error of any op inside it.
 
 // Fixed, so that rounding noise never looks alarming.
-const TREE_SCALE = new HeatScale(1e-7, 1);
+const ERROR_SCALE = new HeatScale(1e-7, 1);
+const SHARE_SCALE = new HeatScale(0.1, 10);
 
 class Module {
   constructor(name, parent) {
@@ -56,9 +57,9 @@ class Tree {
 
   show(ops) {
     const names = ops.known.filter((name) => name !== "budget");
-    byId("colour-by").replaceChildren(
-      ...names.map((name) => new Option(ERRORS[name].toLowerCase(), name)),
-    );
+    if (ops.known.includes("budget")) names.unshift("share");
+    const title = (name) => ERRORS[name]?.toLowerCase() ?? "own error ÷ budget";
+    byId("colour-by").replaceChildren(...names.map((name) => new Option(title(name), name)));
     byId("colour-by").parentNode.hidden = byId("tree-scale").hidden = !names.length;
     // Only a wrong kernel stands out by its own error.
     const isOwn = ops.findings.slice(0, 1).every(({ row }) => ops.own_error[row] > ops.budget[row]);
@@ -66,9 +67,10 @@ class Tree {
     this.root = new Module("", null);
     this.leaves = new Map();
     this.ops = ops;
+    const columns = names.map((name) => ops[name]);
     for (let row = 0; row < ops.length; row++) {
       const leaf = this.moduleOf(row);
-      for (const name of names) leaf.note(name, ops[name][row]);
+      for (let at = 0; at < names.length; at++) leaf.note(names[at], columns[at][row]);
     }
     for (const leaf of this.leaves.values()) {
       for (const module of leaf.lineage())
@@ -128,6 +130,9 @@ class Tree {
 
   draw() {
     const name = byId("colour-by").value;
+    this.scale = name === "share" ? SHARE_SCALE : ERROR_SCALE;
+    byId("coolest").textContent = figure(this.scale.low);
+    byId("hottest").textContent = figure(this.scale.high);
     const items = document.createDocumentFragment();
     this.listed = this.root.visible();
     this.listed.forEach((module, at) => items.append(this.item(module, at, module.largest[name])));
@@ -144,7 +149,7 @@ class Tree {
     );
     twist.style.marginLeft = `${Math.min(module.depth - 1, 12) * 12}px`;
     const swatch = element("span", { class: "swatch" });
-    swatch.style.background = TREE_SCALE.colour(error);
+    swatch.style.background = this.scale.colour(error);
     const onclick = (event) => {
       this.active = module;
       if (event.target === twist) module.isOpen = !module.isOpen;
