@@ -276,6 +276,7 @@ def test_one_trace_sketches_and_a_tolerance(page, wrong):
         with fault, opdiff.record(name, level="sketch"):
             x.exp().tanh().sin()
     page.open(opdiff.compare("a.h5", "b.h5"))
+    assert "zoom=" in page.text("#advice .command")
     assert "No heat map: sketches hold no elements" in page.text("#finding-0")
     assert "aten.tanh: estimate 0." in page.text("#plot-readout")
 

@@ -6,6 +6,7 @@ from typing import Any
 from opdiff._judge.sketched import SketchedOutcome
 from opdiff._judge.wording import number
 from opdiff._report.report import Report, plain
+from opdiff._report.sentences import Context
 from opdiff._report.text import table
 from opdiff._report.zoom import zoom_advice, zoom_of
 
@@ -18,12 +19,10 @@ class EstimatedReport(Report):
         zoom = zoom_of(self)
         return super().to_dict() | {"estimates": plain(self._outcome.estimates), "zoom": zoom}
 
-    def __str__(self) -> str:
+    @property
+    def _context(self) -> Context:
         assert isinstance(self._outcome, SketchedOutcome)
-        advice = zoom_advice(self._outcome, self.traces)
-        return "\n".join([super().__str__(), *(["", *advice] if advice else [])])
-
-    __repr__ = __str__
+        return super()._context._replace(advice=zoom_advice(self._outcome, self.traces))
 
 
 def estimate_table(rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -31,6 +31,7 @@ def render(outcome: Outcome, context: Context) -> str:
         ]
     else:
         blocks += [_drift(outcome), token, _coverage(outcome)]
+    blocks.append(list(context.advice))
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ class Context(NamedTuple):
     on: str | None
     confirmation: Confirmation | None
     environments: Differences
+    advice: Sequence[str] = ()  # an indented sentence, then the commands that it introduces
 
 
 def headline(outcome: Outcome, context: Context) -> str:
