@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import os
+import signal
 
 import torch
 import torch.distributed as dist
@@ -56,7 +58,7 @@ class Fault(TorchDispatchMode):
                 dist.Work.unbox(result[1]).wait()
                 wrong = result[0][0]
             if type(wrong) in (torch.Tensor, nn.Parameter) and not wrong.is_meta:
-                wrong.mul_(1.01)
+                wrong.mul_(float("nan") if self.setting.has("nan") else 1.01)
                 self.is_armed = False
         return result
 
@@ -114,7 +116,8 @@ def ddp(model, setting):
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if setting.has("sum_hook"):
         model.register_comm_hook(None, _summing_hook)
-    return torch.compile(model, backend="aot_eager") if setting.has("compiled") else model
+    backend = "inductor" if setting.has("inductor") else "aot_eager"
+    return torch.compile(model, backend=backend) if setting.has("compiled") else model
 
 
 def _summing_hook(_state, bucket):
@@ -122,22 +125,27 @@ def _summing_hook(_state, bucket):
     return future.then(lambda done: done.value()[0])
 
 
-def fsdp(model, _setting, mesh=None):
-    from torch.distributed.fsdp import fully_shard
+def fsdp(model, setting, mesh=None):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    options = {"mp_policy": policy} if setting.has("mixed") else {}
+    if setting.has("checkpoint"):
+        model.block = checkpoint_wrapper(model.block)
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model.block, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model.block, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
-def tp(model, _setting, mesh=None):
+def tp(model, setting, mesh=None):
     from torch.distributed.tensor import parallel
 
     plan = {name: parallel.ColwiseParallel() for name in ("query", "key", "value", "up")}
     plan |= {name: parallel.RowwiseParallel() for name in ("mix", "down")}
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
     parallel.parallelize_module(model.block, mesh, plan)
-    return model
+    return torch.compile(model, backend="aot_eager") if setting.has("compiled") else model
 
 
 def fsdp_and_tp(model, setting):
@@ -150,11 +158,19 @@ def single(model, _setting):
 
 
 def _own_rows(batch, style, setting):
+    if setting.has("same_rows"):
+        return batch.chunk(2)[0].clone()
     if style in (single, tp):
         return batch
     rank, size = dist.get_rank(), dist.get_world_size()
     rank, size = (rank // 2, 2) if style is fsdp_and_tp else (rank, size)
     return (batch[rank::size] if setting.has("interleaved") else batch.chunk(size)[rank]).clone()
+
+
+def _optimizer(parameters, setting):
+    if setting.has("adam"):
+        return torch.optim.Adam(parameters, lr=1e-2, foreach=setting.has("foreach"))
+    return torch.optim.SGD(parameters, lr=0.1)
 
 
 def training(style, setting, fault):
@@ -166,23 +182,27 @@ def training(style, setting, fault):
     batches = [_own_rows(batch, style, setting) for batch in batches]
     is_odd = own_rank() == setting.rank
     if setting.has("other_data") and is_odd:
-        batches[setting.step][0, 0] += 1
+        batches[setting.step][0, 0, 0] += 1
     if setting.has("other_eps") and is_odd:
         model.block.norm.eps = 1e-2
 
     def train():
         wrapped = style(model, setting)
-        optimizer = torch.optim.Adam(wrapped.parameters(), lr=1e-2, foreach=False)
+        optimizer = _optimizer(wrapped.parameters(), setting)
         for step, batch in enumerate(batches):
             fault.begin_step(step)
             if setting.has("no_sync"):
-                with wrapped.no_sync():
+                with getattr(wrapped, "no_sync", contextlib.nullcontext)():
                     wrapped(batch * 2).square().mean().backward()
             output = wrapped(batch)
             if setting.has("extra_op") and is_odd and step == setting.step:
                 output = output * 1.01
+            if setting.has("killed") and is_odd and step == setting.step:
+                os.kill(os.getpid(), signal.SIGKILL)
             loss = output.square().mean()
             loss.backward()
+            if setting.has("clip"):
+                nn.utils.clip_grad_norm_(wrapped.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
         return [getattr(p, "_local_tensor", p).detach() for p in wrapped.parameters()]
@@ -235,9 +255,48 @@ def collectives(setting, fault):
     return run
 
 
+def late_rank(setting, _fault):
+    """Rank 0 computes on while rank 1 has yet to join the all-reduce, and tells it when to."""
+    x, store = torch.full((4,), dist.get_rank() + 1.0), dist.distributed_c10d._get_default_store()
+
+    def run():
+        if dist.get_rank() == 1:
+            store.wait([key := f"go {setting.variant}"])
+            store.delete_key(key)
+        work = dist.all_reduce(total := x * 2, async_op=True)
+        other = (total if setting.has("impatient") else x).sin()
+        if dist.get_rank() == 0:
+            store.set(f"go {setting.variant}", "")
+        work.wait()
+        return [other, total + 1]
+
+    return run
+
+
+def pipeline(setting, fault):
+    """Activations go down the ranks, so rank 0's ops come last although it runs the fewest."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(BATCH, WIDTH)
+
+    def run():
+        fault.begin_step(setting.step)
+        h = x.clone()
+        if rank < size - 1:
+            dist.recv(h, None if setting.has("anyone") else rank + 1)
+        for _ in range(1 + 8 * rank):
+            h = layer(h).detach().tanh()
+        h = F.softplus(h, beta=2.0 if setting.has("other_beta") and rank == 0 else 1.0)
+        if rank:
+            dist.send(h, rank - 1)
+        return [h]
+
+    return run
+
+
 def prepared(program, setting):
     """The part to record, and what to enter before the recording."""
-    fault = Fault(setting)
-    styles = {each.__name__: each for each in (single, ddp, fsdp, tp, fsdp_and_tp)}
-    run = training(styles[program], setting, fault) if program in styles else None
-    return run or collectives(setting, fault), fault if setting.fault else contextlib.nullcontext()
+    fault, chosen = Fault(setting), globals()[program]
+    is_style = chosen in (single, ddp, fsdp, tp, fsdp_and_tp)
+    run = training(chosen, setting, fault) if is_style else chosen(setting, fault)
+    return run, fault if setting.fault else contextlib.nullcontext()

@@ -7,14 +7,14 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from programs import Setting, prepared
+from distributed_programs import Setting, prepared
 
 import opdiff
 
 
-def record(name, program, level="full", is_rerun=False, **setting):
+def record(name, program, level="full", is_rerun=False, filters=None, **setting):
     run, fault = prepared(program, Setting(**setting))
-    with fault, opdiff.record(name, level, overwrite=True):
+    with fault, opdiff.record(name, level, overwrite=True, **filters or {}):
         recorded = run()
     if is_rerun:
         plain = prepared(program, Setting(**setting))[0]()
@@ -22,7 +22,7 @@ def record(name, program, level="full", is_rerun=False, **setting):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", FutureWarning)
+    warnings.simplefilter("ignore")
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     for name, scenario in json.loads(sys.argv[1]).items():
         record(name, **scenario)
