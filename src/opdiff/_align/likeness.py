@@ -11,7 +11,7 @@ import torch
 
 from opdiff._align.sequences import Match
 from opdiff._ops import traits
-from opdiff._ops.numbers import as_float64
+from opdiff._ops.numbers import as_bits, as_float64, is_raw
 from opdiff._trace import Op, Trace, Value
 from opdiff._trace.projection import LENGTH
 
@@ -27,7 +27,7 @@ def sample(value: Value) -> Samples:
     """A fixed, scattered choice of elements. Every way of writing a mask looks the same here."""
     if value.skipped or not value.numel:
         return np.zeros(_SAMPLES)
-    tensor = value.peek()
+    tensor = as_bits(value.peek()) if is_raw(value.dtype) else value.peek()
     spots = np.unravel_index(_spots(value.numel), value.shape or (1,))
     chosen = as_float64(torch.atleast_1d(tensor)[tuple(map(torch.from_numpy, spots))])
     numbers = (chosen.real + chosen.imag if chosen.is_complex() else chosen).numpy()

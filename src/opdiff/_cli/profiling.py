@@ -132,12 +132,12 @@ def _calls(
 
 
 def _conclude(measure: Callable[[], "Profile"], json_file: Path | None) -> None:
-    from opdiff._report.outputs import check_output, write_output
+    from opdiff._report.destinations import check_destination, write_text
     from opdiff._run.loading import describe_error
 
     is_piped = json_file == Path("-")
     if json_file and not is_piped:
-        check_output(json_file, "--json", "profile.json")
+        check_destination(json_file, "json")
     try:
         with contextlib.redirect_stdout(sys.stderr):
             profile = measure()
@@ -148,4 +148,4 @@ def _conclude(measure: Callable[[], "Profile"], json_file: Path | None) -> None:
     text = json.dumps(profile.to_dict(), indent=1, allow_nan=False)
     print_lines([text if is_piped else str(profile)])
     if json_file and not is_piped:
-        write_output(json_file, text + "\n")
+        write_text(json_file, "json", [text, "\n"])

@@ -24,6 +24,7 @@ _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _OPTIMIZERS = ("torch/optim/", "torch/nn/utils/clip_grad.py")
 _TASKS = ("statistics", "tensor")
 _DEEPEST = 32
+_LONGEST_NAME = 4096
 
 
 class Statistics(NamedTuple):
@@ -101,6 +102,8 @@ def _call(
         owner = owner[0] if isinstance(owner, list) and owner else owner  # with its micro-step
     else:
         raise ValueError("its name is neither an API's nor a module's")
+    if max(len(key), len(str(owner))) > _LONGEST_NAME:
+        raise ValueError(f"its name, or its module's, has more than {_LONGEST_NAME:,} characters")
     way, stack = found["way"], stacks.get(forward, ())
     args, kwargs = entry.get("input_args", entry.get("input", [])), entry.get("input_kwargs", {})
     if way == "parameters_grad":

@@ -96,7 +96,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     with _opened(path, LARGEST_JSON) as (file, size):
         try:
-            data = json.loads(file.read(size).decode("utf-8-sig"))
+            data = json.loads(file.read(size))  # which detects UTF-8, 16 or 32, and a BOM
+        except UnicodeDecodeError as error:
+            raise OpdiffError(
+                f"{path} is not valid JSON: byte {error.start:,} is not {error.encoding}. "
+                "Was it cut short, or saved in another encoding? Save it as UTF-8."
+            ) from None
+        except MemoryError:
+            raise OpdiffError(f"{path} does not fit in memory. Dump a smaller scope.") from None
         except (ValueError, RecursionError) as error:
             raise OpdiffError(f"{path} is not valid JSON: {error}. Was it cut short?") from None
     if not isinstance(data, dict):

@@ -10,7 +10,7 @@ from opdiff._trace import Frame
 
 _FRAME = re.compile(r"File (.+?), line (\d{1,9}), in ([^,]*),\s*(.*)", re.DOTALL)
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
-_STANDARD_LIBRARY = re.compile(r".*/lib/python\d[\d.]*t?/(.*)")
+_STANDARD_LIBRARY = re.compile(r"(?:.*/lib/python\d[\d.]*t?|[A-Za-z]:/.*/Lib)/(.*)")
 _LIBRARIES = ("torch/", "torch_npu/", "msprobe/")
 _LONGEST_FRAME = 2000
 _LONGEST_LINE = 400
@@ -37,7 +37,7 @@ def read_stacks(path: Path) -> dict[str, tuple[Frame, ...]]:
 def _frame(text: str) -> Frame | None:
     if not (found := _FRAME.match(text)):
         return None
-    file, role = found[1], "user"
+    file, role = found[1].replace("\\", "/"), "user"
     if inside := _INSTALLED.match(file):
         file = inside[1]
         role = "library" if file.startswith(_LIBRARIES) else "package"

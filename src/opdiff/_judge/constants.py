@@ -9,7 +9,7 @@ import torch
 from opdiff._judge.estimates import distance
 from opdiff._judge.metrics import gap, is_mask, same_bytes
 from opdiff._ops import traits
-from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
+from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, is_raw, unit
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import leaves, positions
 from opdiff._trace.rewriting import LEFT_OUT
@@ -102,6 +102,8 @@ def same_data(reference: Value, candidate: Value, drift: float) -> bool:
     left, right = reference.peek(), candidate.peek()
     if not (is_inexact(left.dtype) or is_inexact(right.dtype)):
         return torch.equal(as_comparable(left).long(), as_comparable(right).long())
+    if is_raw(left.dtype) or is_raw(right.dtype):
+        return False
     narrow = max(left.dtype, right.dtype, key=unit)
     if (
         left.dtype != right.dtype

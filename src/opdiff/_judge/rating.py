@@ -138,7 +138,11 @@ def _slab_sums(part: Part, got: Outputs, want: Outputs) -> dict[int, Sums]:
 
 def _judge_dropout(op: Op) -> Judgement:
     """Whatever it drew, it must apply that mask, and the mask must keep about the right share."""
-    if obstacle(op) or len(op.output_values) != 2:
+    if (
+        obstacle(op)
+        or len(op.output_values) != 2
+        or type(op.arguments.get("p")) not in (int, float)
+    ):
         return Judgement(0.0)
     part, (out, mask) = Part(op, None, (0,)), op.output_values
     if (judgement := judge_part(part)).is_wrong or not out.numel:

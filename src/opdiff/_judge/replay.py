@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opdiff._ops import replayable, traits
+from opdiff._ops.growth import hazard
 from opdiff._ops.numbers import is_inexact, wide_dtype
 from opdiff._ops.references import FORMULAS
 from opdiff._ops.uncovered import uncovered
@@ -24,7 +24,6 @@ from opdiff._trace.model import GRAPH_OUTPUTS
 Reader = Callable[[Value], Tensor]
 _MOST_ELEMENTS = 1 << 29  # 4 GiB in float64, and replay needs several copies
 TOO_LARGE = "too large"
-_SIZE_ARGUMENTS = ("size", "output_size", "input_sizes", "repeats")
 
 
 class CannotReplay(Exception):
@@ -113,13 +112,7 @@ def obstacle(op: Op, *, in_slabs: bool = False) -> str | None:
     for value in (*traits.read_inputs(op).values(), *op.output_values):
         if value.skipped or value.numel > max(_MOST_ELEMENTS, in_slabs * value.storage_bytes):
             return value.skipped or TOO_LARGE
-    # A size from someone else's file must not decide how much memory is taken here.
-    for sizes in filter(None, map(op.arguments.get, _SIZE_ARGUMENTS)):
-        room = max((value.numel for value in (*op.input_values, *op.output_values)), default=0)
-        is_shape = isinstance(sizes, list) and all(type(size) is int for size in sizes)
-        if is_shape and math.prod(sizes or ()) > max(room, 1 << 20):
-            return "sizes that do not fit its output"
-    return None
+    return hazard(op)
 
 
 @contextlib.contextmanager

@@ -182,6 +182,7 @@ def _over_budget(
     op: Op, got: Tensor, want: Tensor, spread: Tensor | float, rounding: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The error and one rounding of the value, both over the budget; then the budget."""
+    want = want.to(torch.complex128) if got.is_complex() else as_float64(want)
     error = as_float64(got) - want
     if not error.sum().isfinite():
         error = _error_beside_non_finite(op, got, want, error)

@@ -5,7 +5,9 @@ import math
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge.pairs import Pair
 from opdiff._ops import traits
+from opdiff._ops.numbers import as_float64
 from opdiff._trace import Op, Trace
+from opdiff._trace.arguments import positions
 
 _SAMPLER = "torch/utils/data/sampler.py"
 
@@ -14,9 +16,12 @@ def skipped_steps(trace: Trace) -> dict[int, Op]:
     """For each step in which `GradScaler` found an overflow, the op that found it."""
     checks = (op for op in trace.named(traits.UNSCALING) if not op.raised)
     flags = (
-        (op, op.output_values[op.written[op.arguments["found_inf"].position]]) for op in checks
+        (op, op.output_values[op.written[position]])
+        for op in checks
+        for position in positions(op.arguments.get("found_inf"))
+        if position in op.written
     )
-    return {op.step: op for op, flag in flags if not flag.skipped and flag.peek().any()}
+    return {op.step: op for op, flag in flags if not flag.skipped and as_float64(flag.peek()).any()}
 
 
 class Steering:

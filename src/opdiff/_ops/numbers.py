@@ -18,6 +18,11 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and not str(dtype).endswith("_x2")
 
 
+def is_raw(dtype: torch.dtype) -> bool:
+    """Such as `uint4`, which torch can neither compute with nor index."""
+    return not (is_inexact(dtype) or dtype in _INTEGERS)
+
+
 @functools.cache
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     if not is_inexact(dtype):

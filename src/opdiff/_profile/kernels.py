@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import json
 import os
-import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -20,7 +19,7 @@ from opdiff._errors import OpdiffError
 from opdiff._profile import compiled, launches, profiler, tables
 from opdiff._profile.calls import Call, Runner, calls_of, check_choice, check_count
 from opdiff._profile.results import KernelRow, Kernels, KernelTotals, Launch, Profile
-from opdiff._report.outputs import check_output
+from opdiff._report.destinations import check_destination, write_text
 from opdiff._run.models import loss_of
 
 # Beside the views: what only allocates, reads one number, or waits.
@@ -59,7 +58,7 @@ class Options:
         check_choice("order", self.sort, _ORDERS)
         check_count("warmup", self.warmup, 1)
         if self.chrome_trace:
-            check_output(self.chrome_trace, "--chrome-trace", "timeline.json")
+            check_destination(self.chrome_trace, "chrome-trace")
 
     def skips(self, name: str) -> bool:
         if not self.keep_trivial and launches.is_view(name):
@@ -136,10 +135,8 @@ def _measure(runner: Runner, options: Options, timeline: Path | None) -> Kernels
         with compiled.labelled_graphs():
             found, notes = _collect(run, runner.device, exported, wants_export=bool(timeline))
         if timeline:
-            try:
-                shutil.copyfile(exported, timeline)
-            except OSError as error:
-                raise OpdiffError(f"{timeline} cannot be written: {error.strerror}.") from None
+            with exported.open(encoding="utf-8", errors="replace") as lines:
+                write_text(timeline, "chrome-trace", lines)
     by_name = defaultdict(list)
     for launch in found:
         by_name[launch.name].append(launch)

@@ -11,15 +11,14 @@ from opdiff._trace.files import is_trace
 
 
 def check_destination(path: Path, kind: str, coming: Path | None = None) -> None:
-    """`kind` is "html", "csv" or "json". The folder `coming` will exist by the time of writing."""
+    """`kind` names the option. The folder `coming` will exist by the time of writing."""
+    example = "timeline.json" if kind == "chrome-trace" else f"report.{kind}"
     try:
         target = path.resolve()
         if target.is_dir() or (coming and target == coming.resolve()):
             raise OpdiffError(f"{path} is a folder. Give --{kind} the name of a file.")
         if {path.suffix.lower(), target.suffix.lower()} & {".h5", ".py"} or is_trace(path):
-            raise OpdiffError(
-                f"--{kind} would overwrite {path}. Give it a name like report.{kind}."
-            )
+            raise OpdiffError(f"--{kind} would overwrite {path}. Give it a name like {example}.")
         if coming and target.parent == coming.resolve() and not coming.exists():
             return
         if not (path.exists() or target.parent.is_dir()):

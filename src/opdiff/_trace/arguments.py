@@ -87,6 +87,8 @@ def decode(data: Any, slots: int) -> Any:
             return {key: decode(member, slots) for key, member in members.items()}
         case {"object": str(name)}:
             return Unrecorded(name)
+        case int() if not -(1 << 63) <= data < 1 << 64:  # no op takes it, and no float holds it
+            return Unrecorded("int")
         case dict():
             raise ValueError("an argument is of no known kind")
     return data

@@ -1,6 +1,7 @@
 """Opens a trace file in either state, log or sealed, and says exactly why when it cannot."""
 
 import io
+import os
 import struct
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from opdiff._errors import TraceError
 from opdiff._trace.hdf5 import HDF5_MAGIC, ForeignFile, NewerFormat, read_sealed
+from opdiff._trace.limits import PastLimit, check_tables
 from opdiff._trace.log import LOG_HEADER, LOG_MAGIC, read_at, read_log
 from opdiff._trace.projection import LENGTH
 from opdiff._trace.schema import (
@@ -27,6 +29,8 @@ _DAMAGE = (OSError, ValueError, KeyError, TypeError, RuntimeError, OverflowError
 
 
 def damaged(path: Path, cause: object) -> TraceError:
+    if isinstance(cause, PastLimit):
+        return TraceError(f"{path} is past a limit of the trace format: {cause}.")
     return TraceError(f"{path} is damaged: {cause}. Copy or record it again.")
 
 
@@ -56,6 +60,7 @@ def load_tables(path: Path, file: io.FileIO) -> tuple[Tables, int]:
     try:
         tables, heap_start = _read(path, file)
         _check_references(tables)
+        check_tables(tables, os.fstat(file.fileno()).st_size - heap_start)
     except ForeignFile:
         raise TraceError(f"{path} is an HDF5 file, but not an opdiff trace.") from None
     except NewerFormat as version:
@@ -63,6 +68,8 @@ def load_tables(path: Path, file: io.FileIO) -> tuple[Tables, int]:
             f"{path} has trace format {version}, which is newer than this opdiff reads "
             f"(up to {FORMAT_VERSION}). Upgrade opdiff."
         ) from None
+    except MemoryError:
+        raise TraceError(f"{path} has larger tables than this machine's memory holds.") from None
     except _DAMAGE as error:
         if "truncated file" in str(error):
             raise _truncated(path) from None

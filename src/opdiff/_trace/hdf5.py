@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import xxhash
 
+from opdiff._trace.limits import MOST_INFLATION, check_rows
 from opdiff._trace.log import Log, logged_rows, read_at, write_at
 from opdiff._trace.schema import (
     FORMAT_NAME,
@@ -21,8 +22,6 @@ from opdiff._trace.schema import (
 )
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-# A small file must not be able to ask for much memory.
-_MOST_INFLATION = 100
 _DEFLATED = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]
 _SMALLEST_DEFLATED = 1 << 12  # below this, a chunk's index takes more than is saved
 _LARGEST_CHUNK = 1 << 31
@@ -161,7 +160,7 @@ def _deflated(data: Bytes, row_size: int) -> bytes | None:
         return None
     shuffled = data.reshape(-1, row_size).T.tobytes()
     chunk = zlib.compress(shuffled, 9)
-    if len(chunk) * _MOST_INFLATION < len(data):  # without matches, it shrinks at most eightfold
+    if len(chunk) * MOST_INFLATION < len(data):  # without matches, it shrinks at most eightfold
         coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
         chunk = coder.compress(shuffled) + coder.flush()
     return chunk
@@ -218,10 +217,9 @@ def _plain_start(file: io.FileIO, dataset: Any) -> int:
 
 def _read_table(file: io.FileIO, dataset: Any, *, may_deflate: bool) -> Table:
     size = dataset.size * dataset.dtype.itemsize
-    if may_deflate and dataset.chunks:
-        data = _inflated(file, dataset, size)
-    else:
-        data = read_at(file, _plain_start(file, dataset), size)
+    start = None if may_deflate and dataset.chunks else _plain_start(file, dataset)
+    check_rows(dataset.name[1:], dataset.size)
+    data = _inflated(file, dataset, size) if start is None else read_at(file, start, size)
     if xxhash.xxh3_64_intdigest(data.data) != _scalar(dataset, "xxh3_64", "u"):
         raise ValueError(f"the checksum of {dataset.name} is wrong")
     table: Table = data.view(dataset.dtype)
@@ -235,7 +233,7 @@ def _inflated(file: io.FileIO, dataset: Any, size: int) -> Bytes:
         raise ValueError(f"{dataset.name} is filtered in a way that the format does not allow")
     chunk = dataset.id.get_chunk_info_by_coord((0,))
     is_inside = (chunk.byte_offset or 0) + chunk.size <= os.fstat(file.fileno()).st_size
-    if not (is_inside and 0 < size <= _MOST_INFLATION * chunk.size):
+    if not (is_inside and 0 < size <= MOST_INFLATION * chunk.size):
         raise ValueError(f"{dataset.name} declares more data than the file holds")
     try:
         stored = read_at(file, chunk.byte_offset, chunk.size)

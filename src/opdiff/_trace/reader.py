@@ -1,7 +1,6 @@
 """Reads a trace as a sequence of ops."""
 
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from opdiff._errors import TraceError
-from opdiff._trace import schema
+from opdiff._trace import limits, schema
 from opdiff._trace.arguments import CONSTANTS, decode
 from opdiff._trace.columns import Columns, narrowed
 from opdiff._trace.files import damaged, load_tables, open_file
@@ -22,7 +21,6 @@ from opdiff._trace.schema import NONE
 from opdiff._trace.sketches import SKETCHED, Sketch, Specials
 
 _Parsed = TypeVar("_Parsed")
-_MAX_ELEMENTS = 1 << 40
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -40,6 +38,7 @@ class Trace:
             raise
         for name in ("ops", "values", "operands"):
             self._tables[name] = narrowed(self._tables[name])
+        self._largest_expansion = limits.largest_expansion(self._tables)
         self._indices = range(len(self))
         self.columns = Columns(self.path, self._tables)
         self._string = functools.lru_cache(1 << 15)(self._read_string)
@@ -168,7 +167,9 @@ class Trace:
 
     def _parse(self, build: Callable[..., _Parsed], number: int, *context: int) -> _Parsed:
         try:
-            return build(json.loads(self._string(number)), *context)
+            return build(limits.parse_json(self._string(number)), *context)
+        except limits.PastLimit as error:
+            raise damaged(self.path, error) from None
         except _MALFORMED as error:
             raise damaged(self.path, f"string {number} is malformed ({error})") from None
 
@@ -179,7 +180,7 @@ class Trace:
 
     def _read_stack(self, number: int) -> tuple[tuple[Frame, ...], Frame | None]:
         frames = []
-        while number != NONE:
+        while number != NONE and len(frames) < limits.DEEPEST_STACK:
             number, frame = self._tables["stacks"][number].item()
             frames.append(self._frame(frame))
         return tuple(reversed(frames)), next((f for f in frames if f.role != "library"), None)
@@ -192,6 +193,8 @@ class Trace:
         if not (skipped or 0 in layout.shape or self._heap.holds(buffer)):
             missing = SKETCHED if self.level == "sketch" else "not stored"
             skipped = "uninitialised" if state == schema.UNINITIALISED else missing
+        if not skipped and limits.is_overexpanded(layout, self._largest_expansion):
+            skipped = "too large"
         return Value(
             serial=serial,
             layout=layout,
@@ -278,10 +281,12 @@ def _layout(data: dict[str, Any]) -> Layout:
         skipped = skipped or "quantized tensor"
     if not all(type(number) is int and 0 <= number < 1 << 62 for number in shape + strides):
         raise ValueError("sizes must be whole numbers")
-    if not skipped and (len(shape) != len(strides) or len(shape) > 64):
+    if not skipped and (len(shape) != len(strides) or len(shape) > limits.MOST_DIMENSIONS):
         raise ValueError("the shape and the strides do not fit")
+    if len(shape) > limits.MOST_DIMENSIONS_UNSTORED:
+        raise limits.PastLimit(f"a tensor has {len(shape):,} dimensions")
     count = functools.reduce(int.__mul__, (max(size, 1) for size in shape[:64]), 1)
-    if count > _MAX_ELEMENTS:
+    if count > limits.MOST_ELEMENTS:
         skipped = skipped or "too large"
     conj, neg = bool(data.get("conj")), bool(data.get("neg"))
     return Layout(dtype, shape, strides, str(data["device"]), conj, neg, skipped)

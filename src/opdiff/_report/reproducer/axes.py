@@ -60,6 +60,17 @@ class Axis:
     inputs: Dims
     outputs: Dims | None = None
 
+    def fits(self, op: Op) -> bool:
+        """It need not, where the op's fault is the shape of its result."""
+        sides = (op.input_values, self.inputs), (op.output_values, self.outputs or {})
+        return all(
+            -len(values[at].shape) <= dim < len(values[at].shape)
+            and values[at].shape[dim] >= self.size
+            for values, dims in sides
+            for at in dims
+            for dim in dims[at]
+        )
+
 
 def cut(op: Op, axis: Axis, start: int, length: int) -> Op:
     """Where the axis has no `outputs`, those of the result are stale until the op is run again."""

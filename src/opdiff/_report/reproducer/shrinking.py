@@ -36,7 +36,7 @@ class Shrinker:
         """`attempt` returns the op with its outputs where it still fails, and otherwise None."""
         began = time.monotonic()
         while True:
-            for half in _halves(axes_of(op)):
+            for half in _halves([axis for axis in axes_of(op) if axis.fits(op)]):
                 if (spent := time.monotonic() - began) >= self.seconds:
                     return op
                 self.progress("Shrinking", int(spent), math.ceil(self.seconds))

@@ -1,0 +1,137 @@
+"""Sound pairs of traces that differ, so that comparing them replays ops and finds a culprit."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import faults
+import torch
+from torch import distributed, nn
+from torch.nn import functional
+
+import opdiff
+
+DUMPS = Path(__file__).parents[2] / "tests/importing/dumps.tar.xz"
+DUMP_PAIRS = [
+    ("tensor-mix", "tensor-mix-noise-tanh"),
+    ("tensor-L1-many", "tensor-L1-many-seed"),
+    ("statistics-mix", "statistics-mix-noise-tanh"),
+    ("statistics-L1-ranks", "statistics-L1-ranks"),
+]
+
+
+def images(dtype):
+    layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh(), nn.MaxPool2d(2)
+    more = nn.Upsample(scale_factor=2.0), nn.ConvTranspose2d(4, 2, 2), nn.AdaptiveAvgPool2d(3)
+    model = nn.Sequential(*layers, *more, nn.ZeroPad2d(1)).to(dtype)
+    x = torch.randn(2, 2, 8, 8).to(dtype)
+    return lambda: model(x).square().sum().backward()
+
+
+def text(dtype):
+    table, head, norm = (
+        m.to(dtype) for m in (nn.Embedding(9, 16), nn.Linear(16, 9), nn.LayerNorm(16))
+    )
+    optimizer, ids = torch.optim.SGD(head.parameters(), 0.1, foreach=True), torch.randint(9, (2, 6))
+
+    def run():
+        x = norm(table(ids)).tanh()[:, None]
+        x = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        logits = head(functional.dropout(x)).flatten(0, 2)
+        functional.cross_entropy(logits, ids.flatten()).backward()
+        optimizer.step()
+
+    return run
+
+
+def assorted(dtype):
+    x, scaler = torch.randn(12, 12).to(dtype), torch.amp.GradScaler("cpu")
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def run():
+        cache = torch.zeros(12, 128, dtype=dtype)
+        cache[:, :12] = x.tanh()
+        cache[:, 12:24] = x @ x
+        chosen = cache.topk(3).indices
+        y = cache.gather(1, chosen).repeat(1, 2) + torch.arange(6) * torch.eye(12, 6)
+        torch.bincount(chosen.flatten())
+        torch.cat([y, y])[y.argmax(0)].softmax(-1).cumsum(0).sum().item()
+        torch.linalg.svd(x.float())
+        torch.fft.irfft(torch.fft.rfft(y.float()))
+        scaler.scale(weight.exp().sum()).backward()
+        scaler.step(optimizer)
+
+    return run
+
+
+def large(dtype):
+    """Large enough to be screened and judged in slabs."""
+    x, weight = torch.randn(136, 1024).to(dtype), torch.randn(1024, 8).to(dtype)
+    return lambda: functional.layer_norm(x.tanh() + x[0], (1024,)).softmax(-1) @ weight
+
+
+def compiled(dtype):
+    model = torch.compile(nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)).to(dtype))
+    x = torch.randn(12, 16).to(dtype)
+    return lambda: model(x).tanh().sum().backward()
+
+
+def build(folder):
+    """The pairs of traces, and the pairs of dumps. What is already in the folder is kept."""
+    if not (folder / "dumps").exists():
+        with tarfile.open(DUMPS) as tar:
+            tar.extractall(folder / "dumps", filter="data")
+    dumps = [tuple(folder / "dumps" / name for name in pair) for pair in DUMP_PAIRS]
+    pairs = []
+    for program in (images, text, assorted, large, compiled):
+        for level in ("full", "sketch"):
+            reference = _recorded(folder, program, level, torch.float32, is_faulty=False)
+            pairs.append((reference, _recorded(folder, program, level, torch.float32, True)))
+            if program is not compiled:
+                pairs.append((reference, _recorded(folder, program, level, torch.bfloat16, False)))
+    return [*pairs, _ranks(folder)], dumps
+
+
+def _ranks(folder):
+    """Two folders of two ranks each. This file is the program that the ranks run."""
+    if not (folder / "ranks-faulty").exists():
+        launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"
+        path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+        line = *launcher, "--standalone", "--local-addr", "127.0.0.1", "-m", __name__
+        subprocess.run(line, cwd=folder, env=os.environ | {"PYTHONPATH": path}, check=True)
+    return folder / "ranks", folder / "ranks-faulty"
+
+
+def _record_ranks():
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    for name in ("ranks", "ranks-faulty"):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+        fault = faults.planted("tanh", faults.noisy(0.02 * rank * (name != "ranks")))
+        with fault, opdiff.record(name):
+            (output := model(torch.randn(4, 8) + rank)).sum().backward()
+            distributed.all_gather([torch.empty(4, 8) for _ in range(2)], output.detach())
+            distributed.broadcast(output.detach(), 0)
+    distributed.destroy_process_group()
+
+
+def _recorded(folder, program, level, dtype, is_faulty):
+    path = folder / f"{program.__name__}-{level}-{str(dtype)[6:]}{'-faulty' * is_faulty}.h5"
+    if not path.exists():
+        torch.manual_seed(0)
+        run = program(dtype)
+        fault = (
+            faults.planted("tanh", faults.noisy(0.02)) if is_faulty else contextlib.nullcontext()
+        )
+        with fault, opdiff.record(path, level=level):
+            run()
+    return path
+
+
+if __name__ == "__main__":
+    _record_ranks()
