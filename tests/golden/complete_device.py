@@ -23,6 +23,8 @@ def copy_from(source, target, non_blocking=False):
 
 def on_host(op, *args, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, device.on_host, (args, kwargs))
+    if op is torch.ops.aten._local_scalar_dense.default:
+        copied.append(args[0].nbytes)
     result = op(*args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
     if sums != "right" and op is torch.ops.aten.sum.dim_IntList and result.is_floating_point():
         if sums == "missing":

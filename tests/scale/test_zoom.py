@@ -53,6 +53,19 @@ def test_zooming_names_the_culprit_of_full_traces(name, spoil, fused):
     assert "To replay" not in str(second)
 
 
+def test_what_was_zoomed_in_on_can_be_checked_alone_and_reproduced(capfd, monkeypatch):
+    _, _, paths = zoomed(
+        lambda **options: trace(**DEEP, **options),
+        lambda **options: trace(fault=planted("gelu", scaled(1e-3), call=2), **DEEP, **options),
+    )
+    alone = opdiff.check(paths[1])
+    assert blamed(alone) == ("aten.gelu", "kernel")
+    assert alone.coverage.skipped["sketched"] > alone.coverage.compared / 4
+    done = call_cli(capfd, monkeypatch, "repro", *paths, "-o", "repro.py")
+    assert done.returncode == 0, done.stderr
+    assert "gelu" in Path("repro.py").read_text()
+
+
 def test_a_clean_pair_still_matches_with_some_ops_stored():
     first, second, _ = zoomed(
         lambda **options: trace(**DEEP, **options),

@@ -1,39 +1,109 @@
-"""Follows a storage on an accelerator, which is never copied to the host only to be hashed."""
+"""Follows a storage on an accelerator without waiting for it at each op.
+
+Its bytes are copied on the device and fetched later, and a checksum there stands in for the hash.
+A device that cannot compute that checksum rightly is read at once, as the CPU is.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from opdiff._capture.backlog import MOST_BYTES, Backlog, OwedSketch
 from opdiff._capture.memory import Memory, Span
+from opdiff._devices.backend import backend_of
 from opdiff._trace.schema import NONE
-from opdiff._trace.sketches import storage_checksum
-from opdiff._trace.writer import TraceWriter
+from opdiff._trace.sketches import storage_checksum, unobserved
+from opdiff._trace.writer import Place, TraceWriter
 
 
 class DeviceMemory(Memory):
-    _checksum: int | None = None  # stands in for the hash while the bytes are not stored
+    _checksum: torch.Tensor | None = None
+    _is_known_to_differ = False
+
+    def __init__(self, serial: int, size: int, origin: Place | None, backlog: Backlog) -> None:
+        super().__init__(serial, size, origin)
+        self._backlog = backlog
+
+    def duplicate(self) -> Memory:
+        self._backlog.settle()
+        return super().duplicate()
 
     def allocate(self, tensor: torch.Tensor) -> None:
         self._unwritten = True
-        if not self._check_on_device(tensor):
+        if not self._take_checksum(tensor):
             super().allocate(tensor)
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
-        if writer is None and self._check_on_device(tensor):
-            self.buffer, self.has_content, self._sketched = NONE, True, None
-        else:
-            self._checksum = None
-            super().store(tensor, writer)
+        is_checked, snapshot = self._take_checksum(tensor), None
+        if is_checked and writer and self.size <= MOST_BYTES:
+            with unobserved():
+                snapshot = backend_of(tensor.device).snapshot(tensor)
+        if not is_checked or (writer and snapshot is None):
+            return super().store(tensor, writer)
+        self.buffer, self.has_content, self._sketched, self._patched_bytes = NONE, True, None, 0
+        if snapshot is not None:
+            self.buffer = self._backlog.buffer(snapshot, self.size, self._receive)
+        return None
+
+    def _receive(self, key: int, buffer: int) -> None:
+        if self.buffer == key:
+            self.buffer = buffer
 
     def store_change(self, tensor: torch.Tensor, before: Span, writer: TraceWriter | None) -> None:
-        if writer is None:
-            self.store(tensor, None)
+        """A patch is made on the host, from the bytes before and after, so this does wait."""
+        if writer is None or not self._backlog.settle():
+            self.store(tensor, writer)
         else:
             super().store_change(tensor, before, writer)
+
+    def _rehash(self, tensor: torch.Tensor, start: int, end: int) -> None:
+        if not self._take_checksum(tensor):
+            super()._rehash(tensor, start, end)
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
         if self._checksum is None or self.writes_under_way or not tensor.numel():
             return super().has_changed(tensor)
-        return storage_checksum(tensor) != self._checksum
+        if (now := self._checksum_now(tensor)) is None:
+            return False
+        with unobserved():
+            return int(now) != int(self._checksum)
 
-    def _check_on_device(self, tensor: torch.Tensor) -> bool:
+    @property
+    def can_check_later(self) -> bool:
+        """Memory from `empty` is what a Triton kernel fills, so that is always checked at once."""
+        is_usual = self._unwritten is False and not self._is_known_to_differ
+        return is_usual and self._checksum is not None and not self.writes_under_way
+
+    def check_later(self, tensor: torch.Tensor, on_change: Callable[[], None]) -> None:
+        def note_change() -> None:
+            self._is_known_to_differ = self._checksum is before
+            on_change()
+
+        if (before := self._checksum) is not None and (
+            now := self._checksum_now(tensor)
+        ) is not None:
+            self._backlog.check(before, now, note_change)
+
+    def _take_checksum(self, tensor: torch.Tensor) -> bool:
         self._checksum = storage_checksum(tensor) if self.size else None
+        self._checked_as, self._is_known_to_differ = tensor.dtype, False
         return self._checksum is not None
+
+    def _checksum_now(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return storage_checksum(tensor, self._checked_as)
+
+    def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Any:
+        if self._checksum is None or tensor.nbytes > MOST_BYTES:
+            return super()._sketch_of(tensor, is_whole=is_whole)
+        with unobserved():
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return self._backlog.sketch(copy)
+
+    def _add_sketch(self, sketch: Any, value: int, writer: TraceWriter) -> None:
+        if not isinstance(sketch, OwedSketch):
+            writer.sketch(value, sketch)
+        elif sketch.sketch is None:
+            sketch.values.append(value)
+        else:
+            writer.sketch(value, sketch.sketch)

@@ -42,7 +42,7 @@ def accumulated_leaf(node: Any) -> torch.Tensor | None:
 
 
 def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def _letters(name: str) -> str:

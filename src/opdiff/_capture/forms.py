@@ -37,7 +37,7 @@ class Forms:
             kind = type(item)
             if kind is Tensor or kind is Parameter:
                 tensors.append(item)
-                parts.append(kind)  # type: ignore[arg-type]
+                parts.append(kind)
             else:  # as text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0
                 parts.append(repr(encode(item, tensors)))
         if (form := self._forms.get(key := (len(args), *parts))) is None:

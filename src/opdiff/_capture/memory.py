@@ -170,6 +170,9 @@ class Memory:
             if is_run:
                 views.runs[tensor.dtype, extent] = sketch
         views.values.add(value)
+        self._add_sketch(sketch, value, writer)
+
+    def _add_sketch(self, sketch: Sketch, value: int, writer: TraceWriter) -> None:
         writer.sketch(value, sketch)
 
     def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Sketch:

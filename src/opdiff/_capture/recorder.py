@@ -1,30 +1,29 @@
 """Writes one record per op: what it read, where it ran, and what it wrote."""
 
 import contextlib
-import dataclasses
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
 
+from opdiff._capture.calls import Call, Correction
 from opdiff._capture.distributed.dtensors import local_of
 from opdiff._capture.filters import Filter
 from opdiff._capture.following import FOLLOWED, Follower
-from opdiff._capture.forms import Form, Forms
+from opdiff._capture.forms import Forms
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
+from opdiff._capture.naming import named_tensors
 from opdiff._capture.places import Places, Scope, Whereabouts
 from opdiff._capture.sieve import Sieve
 from opdiff._capture.signatures import Signature
 from opdiff._capture.stacks import Stack
 from opdiff._capture.storing import Storing, warn
 from opdiff._capture.syncing import SyncedRandomness
-from opdiff._capture.values import PendingWrite, Values
-from opdiff._devices.backend import rng_fingerprint
+from opdiff._capture.values import Values
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
 from opdiff._trace import schema
@@ -34,30 +33,6 @@ from opdiff._trace.writer import Place, TraceWriter
 
 if TYPE_CHECKING:
     from opdiff._capture.distributed.dispatch import Distributed
-
-
-@dataclass(slots=True)
-class Call:
-    """An op whose inputs are recorded and which has yet to finish."""
-
-    signature: Signature
-    where: Whereabouts
-    form: Form
-    tensors: list[torch.Tensor]
-    inputs: list[int]
-    pending: Sequence[PendingWrite] = ()
-    random_source: tuple[torch.device, torch.Generator | None] | None = None
-    rng: int | None = None
-
-
-class Correction(Protocol):
-    """Changes ops of a rerun, which it knows by their index in the first run's trace."""
-
-    def before(self, index: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments to use instead."""
-
-    def after(self, outputs: list[torch.Tensor]) -> None:
-        """May overwrite the outputs."""
 
 
 class Recorder:
@@ -106,7 +81,8 @@ class Recorder:
         """None for an op that gets no record. Neither this nor `finish` uses `_bookkeeping`,
         which would take a tenth of their time."""
         if self._sieve and scope is None and self._sieve.rules_out_step():
-            return self._leave_out(signature)
+            self._leave_out(signature)
+            return None
         with self._lock, torch._C.DisableTorchFunction():
             try:
                 return self._begin(signature, args, kwargs, thread, scope) if self.is_open else None
@@ -330,7 +306,8 @@ class Recorder:
             self.takes_short_cuts = self._sieve is None
         where = self._places.locate(thread, scope)
         if self._sieve and scope is None and not self._admits(self._sieve, signature, where):
-            return self._leave_out(signature)
+            self._leave_out(signature)
+            return None
         place = self._last_place[thread] = where.place
         form, tensors = self._forms.of(signature, args, kwargs)
         read, views = self._values.read, signature.views
@@ -339,8 +316,7 @@ class Recorder:
             written = [tensors[at] for at in form.written]
             call.pending = self._values.prepare(written, signature.scatters)
         if signature.may_draw:
-            call.random_source = _random_source(signature.bind(args, kwargs), tensors)
-            call.rng = rng_fingerprint(*call.random_source)
+            call.note_generator(signature.bind(args, kwargs))
         if signature.multiplies:
             self._note_switches(signature, tensors)
         return call
@@ -387,7 +363,7 @@ class Recorder:
             index = writer.op_count
             self._places.claim_nodes(where, index, signature.name, call.tensors, form.written)
         flags = schema.RAISED if raised else 0
-        if signature.may_draw and _drew_random(call):
+        if signature.may_draw and call.drew_random():
             flags |= schema.DREW_RANDOM
         row = where.place, form.arguments, outcome, call.inputs, outputs, flags, call.rng or 0
         ended_a_block = writer.op(form.identity, *row)
@@ -420,36 +396,3 @@ class Recorder:
         if (environment := describe_environment()) != self._environment:
             self._environment = environment
             self._writer.note("environment", environment)
-
-
-def _random_source(
-    arguments: dict[str, Any], tensors: list[torch.Tensor]
-) -> tuple[torch.device, torch.Generator | None]:
-    device = arguments.get("device")
-    if not isinstance(device, torch.device):
-        device = tensors[0].device if tensors else torch.device("cpu")
-    generator = arguments.get("generator")
-    return device, generator if isinstance(generator, torch.Generator) else None
-
-
-def _drew_random(call: Call) -> bool:
-    """Attention without dropout is tagged as random, and a custom op that draws is not."""
-    if call.random_source is None or call.rng is None:
-        return call.signature.seeded
-    return rng_fingerprint(*call.random_source) != call.rng
-
-
-def named_tensors(name: str, item: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    members: Any = ()
-    if isinstance(item, torch.Tensor):
-        yield name, item
-    elif isinstance(item, Mapping):
-        members = ((f"{name}.{key}", member) for key, member in item.items())
-    elif isinstance(item, list | tuple):
-        members = ((f"{name}[{place}]", member) for place, member in enumerate(item))
-    elif dataclasses.is_dataclass(item):
-        members = (
-            (f"{name}.{f.name}", getattr(item, f.name, None)) for f in dataclasses.fields(item)
-        )
-    for path, member in members if depth < 6 else ():
-        yield from named_tensors(path, member, depth + 1)

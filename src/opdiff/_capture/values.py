@@ -10,37 +10,19 @@ import torch
 from xxhash import xxh3_128_intdigest
 
 from opdiff._capture.accelerated import DeviceMemory
+from opdiff._capture.backlog import Backlog
 from opdiff._capture.memory import SMALL, Geometry, Memory, Span, byte_range
+from opdiff._capture.skipping import skip_reason, without_elements
 from opdiff._capture.storing import Storing
-from opdiff._devices.backend import byte_array, describe_device, is_being_captured
+from opdiff._devices.backend import byte_array, describe_device
 from opdiff._trace import Layout, schema
 from opdiff._trace.model import span
-from opdiff._trace.schema import FROM_FILTERED_OPS, NONE
+from opdiff._trace.schema import CHANGED_OUTSIDE, FROM_FILTERED_OPS, NONE, OPAQUE_WRITE
 from opdiff._trace.writer import Place, TraceWriter
 
-OPAQUE_WRITE = "opdiff.opaque_write"
 # A view reads no elements, so it is not worth hashing more than this to check its input.
 _LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
 _PLAIN = torch.Tensor, torch.nn.Parameter
-
-
-def skip_reason(tensor: torch.Tensor) -> str | None:
-    """Why the tensor's elements cannot be stored, or None if they can."""
-    if tensor.is_nested:
-        return "nested tensor"
-    if tensor.layout != torch.strided:
-        return "mkldnn tensor" if tensor.is_mkldnn else "sparse tensor"
-    if tensor.is_quantized:
-        return "quantized tensor"
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        return f"tensor subclass {type(tensor).__name__}"
-    if torch._is_functional_tensor(tensor):
-        return "tensor without data"
-    if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
-        return "tensor without data"
-    if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
-        return "tensor without data"  # FSDP frees the storage under a live parameter
-    return "graph capture" if is_being_captured(tensor) else None
 
 
 class _Entry(weakref.ref[torch.UntypedStorage]):
@@ -81,6 +63,9 @@ class Values:
         self._serials = itertools.count()
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._host_layouts: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+        self._backlog = Backlog(writer)
+        self._checked_uses: dict[tuple[Any, ...], int] = {}  # and the last step of each
+        self._sites_with_changes: set[int] = set()
         self._devices: set[torch.device] = set()
 
     def label(self, tensor: torch.Tensor, name: str) -> None:
@@ -101,18 +86,44 @@ class Values:
     def read(self, tensor: torch.Tensor, place: Place, for_view: bool = False) -> int:
         """The value that the tensor has now."""
         if isinstance(sight := self._sight(tensor), str):
-            return self._skipped(tensor, sight, NONE)
+            return self._missing(without_elements(tensor, sight), NONE)
         entry, size, geometry = sight
         memory, is_used = entry.memory, not for_view
         if memory is None or memory.size != size:
             memory, is_used = self._adopt_outside_data(tensor, place), True
         elif for_view and size > _LARGEST_CHECKED_FOR_A_VIEW:
             pass
+        elif isinstance(memory, DeviceMemory) and self._may_check_later(memory, place, geometry):
+            return self._read_on_trust(tensor, memory, place, sight, is_used)
         elif memory.has_changed(tensor):
+            self._sites_with_changes.add(place.site)
             memory, is_used = self._changed_from_outside(tensor, memory, place), True
         elif memory.buffer == NONE and is_used and memory.has_content and self._storing.keeps(size):
             memory.store_after_all(tensor, self._writer)
         return self._value(tensor, entry, geometry, NONE, is_used)
+
+    def _may_check_later(self, memory: DeviceMemory, place: Place, geometry: Geometry) -> bool:
+        """Once a line has been seen to get its inputs unchanged, also after an optimizer's step."""
+        use = place.site, place.phase, geometry[0], memory.origin and memory.origin.site
+        is_first = self._checked_uses.get(use, NONE) < min(place.step, 1)
+        self._checked_uses[use] = place.step
+        is_doubtful = place.site in self._sites_with_changes or self.filtered_at > memory.writer
+        return memory.can_check_later and not (is_first or is_doubtful or self._storing.zoom)
+
+    def _read_on_trust(
+        self, tensor: torch.Tensor, memory: DeviceMemory, place: Place, sight: _Sight, is_used: bool
+    ) -> int:
+        """If it has changed after all, the op's input is withdrawn before its block is written."""
+
+        def withdraw() -> None:
+            self._sites_with_changes.add(place.site)
+            self._writer.replace_input(first, serial, self._missing(layout, NONE))
+
+        serial = self._value(tensor, sight[0], sight[2], NONE, is_used)
+        first = self._writer.operand_count
+        layout = without_elements(tensor, CHANGED_OUTSIDE)
+        memory.check_later(tensor, withdraw)
+        return serial
 
     def read_familiar(self, tensors: list[torch.Tensor]) -> list[int] | None:
         """As `read`, but quicker, if all are small, on the CPU, and just as they were last seen."""
@@ -143,7 +154,8 @@ class Values:
     def output_fresh(self, tensor: torch.Tensor, place: Place) -> int | None:
         """As `output`, but quicker, for new memory on the CPU in a familiar layout."""
         try:
-            storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+            storage = tensor.untyped_storage()
+            offset: Any = tensor.storage_offset()
             layout, reach, item = self._host_layouts[
                 tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
             ]
@@ -172,7 +184,8 @@ class Values:
             if memory is None or not _LARGEST_CHECKED_FOR_A_VIEW < memory.size == storage.nbytes():
                 continue
             # Memory shared with numpy cannot be resized; extensions fill what `empty` gave them.
-            if (memory.is_untouched or not storage.resizable()) and memory.has_changed(view):
+            is_shared = not (storage.resizable() or self._entry(view).label)  # weights are mapped
+            if (memory.is_untouched or is_shared) and memory.has_changed(view):
                 return True
         return False
 
@@ -219,7 +232,7 @@ class Values:
         """The value of an output of the op now being recorded."""
         index = self._writer.op_count
         if isinstance(sight := self._sight(tensor), str):
-            return self._skipped(tensor, sight, index, wrote=not views)
+            return self._missing(without_elements(tensor, sight), index, wrote=not views)
         entry, size, geometry = sight
         previous = entry.memory
         if previous is not None and previous.size == size:
@@ -227,8 +240,7 @@ class Values:
         elif views and not allocates:  # as `set_` makes of a DataLoader's batch
             self._adopt_outside_data(tensor, place)
         else:
-            kind = Memory if tensor.is_cpu else DeviceMemory
-            memory = entry.memory = kind(next(self._serials), size, place)
+            memory = self._adopt(tensor, place)
             memory.writer = index
             if allocates and not (previous and previous.has_content):
                 memory.allocate(tensor)
@@ -247,7 +259,7 @@ class Values:
         """An output of the op now being recorded, which stands for code that is not dispatched."""
         index = self._writer.op_count
         if reason := skip_reason(tensor):
-            return self._skipped(tensor, reason, index, wrote=True)
+            return self._missing(without_elements(tensor, reason), index, wrote=True)
         memory = self._entry(tensor).memory
         is_resized = memory is not None and memory.size != tensor.untyped_storage().nbytes()
         if memory is None or is_resized or (is_new and memory.writer != index):
@@ -330,8 +342,9 @@ class Values:
         return self._writer if self._storing.keeps(memory.size) else None
 
     def _adopt(self, tensor: torch.Tensor, origin: Place | None) -> Memory:
-        kind, size = Memory if tensor.is_cpu else DeviceMemory, tensor.untyped_storage().nbytes()
-        memory = self._entry(tensor).memory = kind(next(self._serials), size, origin)
+        known = next(self._serials), tensor.untyped_storage().nbytes(), origin
+        memory = Memory(*known) if tensor.is_cpu else DeviceMemory(*known, self._backlog)
+        self._entry(tensor).memory = memory
         return memory
 
     def _adopt_outside_data(self, tensor: torch.Tensor, place: Place) -> Memory:
@@ -378,14 +391,8 @@ class Values:
                 self._writer.note("environment", {f"device {device}": describe_device(device)})
         return number, int(tensor.storage_offset())
 
-    def _skipped(
-        self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False
-    ) -> int:
-        is_plain = not tensor.is_nested and all(type(size) is int for size in tensor.size())
-        shape = tuple(tensor.size()) if is_plain else ()
-        layout = self._writer.layout(
-            Layout(tensor.dtype, shape, (), str(tensor.device), skipped=reason)
+    def _missing(self, layout: Layout, producer: int, wrote: bool = False) -> int:
+        where = next(self._serials), producer if wrote else NONE, producer
+        return self._writer.value(
+            self._writer.layout(layout), 0, NONE, *where, 0, schema.INITIALISED
         )
-        writer = producer if wrote else NONE
-        storage = next(self._serials)
-        return self._writer.value(layout, 0, NONE, storage, writer, producer, 0, schema.INITIALISED)

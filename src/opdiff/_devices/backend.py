@@ -60,6 +60,14 @@ class Backend:
         # A private format pads its storage, and the padding means nothing.
         return data if len(data) == end - start else np.pad(data, (0, end - start - len(data)))
 
+    def snapshot(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The whole storage, copied on the device as a flat tensor. Nothing is waited for."""
+        with contextlib.suppress(*_MISSING_CAPABILITY):
+            plain = self._in_plain_format(tensor.detach())
+            count = plain.untyped_storage().nbytes() // plain.element_size()
+            return _as_stored(plain.as_strided((count,), (1,), 0)).clone()
+        return None
+
     def _in_plain_format(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._has_formats:
             return tensor

@@ -155,7 +155,7 @@ def _strays(op: Op, name: str) -> bool:
         degree = op.arguments.get("n", op.arguments.get("p"))
         if isinstance(degree, Slot):
             return _is_outside(op.input_values[degree.position], -math.inf, _HIGHEST_DEGREE)
-        return bool(degree >= _HIGHEST_DEGREE)  # type: ignore[operator]
+        return bool(degree >= _HIGHEST_DEGREE)
     return "_norm" in name and any(
         value.numel != count
         for argument, count in _lengths(op, name).items()

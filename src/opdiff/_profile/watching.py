@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from opdiff._capture.compiled.dynamo import never_compile
 from opdiff._capture.modules import walk
+from opdiff._capture.naming import named_tensors
 from opdiff._capture.patching import replace
-from opdiff._capture.recorder import named_tensors
 from opdiff._profile.state import dense_parts
 
 Shapes = list[list[int]]

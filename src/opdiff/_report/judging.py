@@ -10,6 +10,7 @@ from opdiff._import import is_imported, judge_imported
 from opdiff._judge import Progress, judge_one, judge_pair
 from opdiff._judge.elsewhere import check_on
 from opdiff._judge.kernels import check_kernel
+from opdiff._judge.late_writes import blame_late_writes
 from opdiff._judge.metrics import Tolerance
 from opdiff._judge.sketched import judge_sketches
 from opdiff._trace import Trace
@@ -18,6 +19,11 @@ from opdiff._trace import Trace
 def judge_traces(left: Trace, right: Trace, tolerance: Tolerance, progress: Progress) -> Outcome:
     if is_imported(left) or is_imported(right):
         return judge_imported(left, right, tolerance, progress)
+    outcome = _judge_recorded(left, right, tolerance, progress)
+    return blame_late_writes(outcome, {"reference": left, "candidate": right})
+
+
+def _judge_recorded(left: Trace, right: Trace, tolerance: Tolerance, progress: Progress) -> Outcome:
     if "sketch" in (left.level, right.level):
         return judge_sketches(left, right, tolerance, progress)
     outcome = judge_pair(left, right, tolerance, progress)
@@ -42,7 +48,7 @@ def judge_alone(trace: Trace, on: str | None, progress: Progress) -> Outcome:
             )
         replay = functools.partial(check_on, target, target.device())
         subject = f"On {target}, the kernel"
-    if trace.level == "sketch":
+    if trace.level == "sketch" and not trace.holds_large_tensors:
         raise OpdiffError(
             f"{trace.path} holds sketches, and `check` replays each op from its inputs. Record it "
             "at the level 'full', or compare it with another trace."

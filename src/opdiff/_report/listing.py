@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from opdiff._capture.filters import in_module
 from opdiff._judge import Progress
 from opdiff._judge.estimates import sketched_source
 from opdiff._judge.wording import number
@@ -27,13 +28,10 @@ class Filter(NamedTuple):
 
     def admits(self, op: Op) -> bool:
         module, name = self.module, self.name
-        in_module = module is None or any(
-            fnmatch.fnmatchcase(op.module, pattern) for pattern in (module, f"{module}.*")
-        )
         full_name = f"{op.name}.{op.overload}"
         has_name = name is None or name in full_name or fnmatch.fnmatchcase(op.name, name)
         return (
-            in_module
+            (module is None or in_module(op.module, module))
             and has_name
             and self.step in (None, op.step)
             and self.phase in (None, op.phase)

@@ -36,6 +36,8 @@ def remedy(finding: Finding) -> str:
         return "Set torch._inductor.config.fallback_random = True, or use eval() for dropout."
     if "replaced_by" in finding.details:
         return "Correct the rewrite of this node, or narrow the pattern that matches it."
+    if "read_by" in finding.details:
+        return "Bracket the code that wrote it with opdiff.opaque, to record what it wrote."
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
     if finding.cause == "tolerance" and "estimate" in finding.details:

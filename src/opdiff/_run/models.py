@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from opdiff._capture.recorder import named_tensors
+from opdiff._capture.naming import named_tensors
 from opdiff._capture.recording import Recording, recorder_of
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError

@@ -3,7 +3,6 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from opdiff._errors import TraceError
 from opdiff._trace.model import Op
@@ -30,10 +29,6 @@ def rank_files(folder: Path) -> dict[int, Path]:
     except OSError as error:
         raise TraceError(f"{folder} cannot be read: {error.strerror}.") from None
     return {rank: rank_file(folder, rank) for rank in ranks}
-
-
-def notes(trace: Trace, topic: str) -> list[dict[str, Any]]:
-    return trace._notes(topic)
 
 
 def collectives(trace: Trace) -> list[Op]:

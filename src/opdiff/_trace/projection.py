@@ -77,6 +77,15 @@ def blocks(flat: Tensor) -> Iterator[Tensor]:
         yield flat[start : start + size] if len(flat) > size else flat
 
 
+def host_blocks(flat: Tensor, working: torch.dtype) -> Iterator[Numbers]:
+    """The same pieces as arrays. Slicing an array takes far less time than slicing a tensor."""
+    typestr = f"<f{working.itemsize}"
+    if flat.dtype != working:
+        return (host_array(piece.to(working), typestr) for piece in blocks(flat))
+    whole, size = host_array(flat, typestr), WIDTH * _HOST_BLOCK
+    return (whole[start : start + size] for start in range(0, len(whole), size))
+
+
 def project_on_host(pieces: Iterator[Numbers], count: int) -> Numbers:
     """In numpy, which no autocast or reduced-precision setting of torch's can reach."""
     columns, row = np.zeros((WEIGHTINGS, WIDTH)), 0
@@ -111,7 +120,7 @@ def _folded(piece: Tensor) -> Tensor:
     return piece.view(-1, WIDTH)
 
 
-def project_on_device(pieces: Iterator[Tensor], count: int) -> Numbers:
+def project_on_device(pieces: Iterator[Tensor], count: int) -> Tensor:
     """With no matmul, so that TF32 and HF32 need not be switched off under the program's feet."""
     columns: Any = 0
     row = 0
@@ -122,7 +131,7 @@ def project_on_device(pieces: Iterator[Tensor], count: int) -> Numbers:
         sums = [(matrix * weights[:, k : k + 1]).sum(0) for k in range(WEIGHTINGS)]
         columns = torch.stack(sums) + columns
         row += len(matrix)
-    found: Numbers = (columns[:, :, None] * right).sum(1).cpu().double().numpy()
+    found: Tensor = (columns[:, :, None] * right).sum(1)
     return found.reshape(LENGTH)
 
 
@@ -131,7 +140,7 @@ def _odd_numbers(stream: int, count: int, device: torch.device) -> Tensor:
     return torch.from_numpy((_bits(stream, count) | np.uint64(1)).view(np.int64)).to(device)
 
 
-def checksum(pieces: Iterator[Tensor], count: int) -> int:
+def checksum(pieces: Iterator[Tensor], count: int) -> Tensor:
     """Of whole numbers. It needs only wrapping int64 arithmetic, so every device gets the same."""
     total: Any = 0
     row = 0
@@ -142,4 +151,4 @@ def checksum(pieces: Iterator[Tensor], count: int) -> int:
         factors = _odd_numbers(_CHECKED_ROWS, _capacity(count // WIDTH), words.device)
         total = (by_row * factors[row : row + len(words)]).sum() + total
         row += len(words)
-    return int(total) % (1 << 64)
+    return total  # type: ignore[no-any-return]

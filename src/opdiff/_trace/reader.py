@@ -18,7 +18,7 @@ from opdiff._trace.heap import Heap
 from opdiff._trace.model import Frame, Layout, Op, Result, Value, span
 from opdiff._trace.projection import LENGTH
 from opdiff._trace.schema import NONE
-from opdiff._trace.sketches import SKETCHED, Sketch, Specials
+from opdiff._trace.sketches import LARGEST_WHOLE, SKETCHED, Sketch, Specials
 
 _Parsed = TypeVar("_Parsed")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -99,34 +99,34 @@ class Trace:
     @property
     def golden(self) -> dict[str, Any] | None:
         """The options that a golden was made with. None for any other trace."""
-        return next(iter(self._notes("golden")), None)
+        return next(iter(self.notes("golden")), None)
 
     @property
     def environment(self) -> dict[str, Any]:
         """Versions, devices and the settings that change numbers."""
-        return {key: item for note in self._notes("environment") for key, item in note.items()}
+        return {key: item for note in self.notes("environment") for key, item in note.items()}
 
     @property
     def ended_early(self) -> str | None:
         """Why the recording did not reach its end, or None if it did."""
-        for note in self._notes("end"):
+        for note in self.notes("end"):
             return str(note["error"]) if note.get("error") else None
         return "it was killed, ran out of disk, or is still being recorded"
 
     @property
     def unrecorded_threads(self) -> list[str]:
         """The threads that were already running when the recording began."""
-        return [str(note.get("name")) for note in self._notes("unrecorded thread")]
+        return [str(note.get("name")) for note in self.notes("unrecorded thread")]
 
     @property
     def remarks(self) -> list[str]:
         """What the recorder wants anyone who compares this trace to know."""
-        return [str(note.get("text")) for note in self._notes("remark")]
+        return [str(note.get("text")) for note in self.notes("remark")]
 
     @property
     def doubts(self) -> list[str]:
         """Why the recorder thinks that a comparison without findings would show too little."""
-        return [str(note.get("text")) for note in self._notes("doubt")]
+        return [str(note.get("text")) for note in self.notes("doubt")]
 
     @property
     def has_compiled_code(self) -> bool:
@@ -134,7 +134,7 @@ class Trace:
 
     def kernel_source(self, key: object) -> str | None:
         """The generated code that wrote a compiled graph's buffer."""
-        found = (note for note in self._notes("kernel") if note.get("key") == key)
+        found = (note for note in self.notes("kernel") if note.get("key") == key)
         return next((str(note.get("source")) for note in found), None)
 
     @property
@@ -152,11 +152,13 @@ class Trace:
         rows = self._tables[table]
         return dict(zip(rows.dtype.names or (), rows[number].item(), strict=True))
 
+    @property
+    def holds_large_tensors(self) -> bool:
+        """A trace of sketches does where it was zoomed in, or began at the level `full`."""
+        return bool(self._tables["buffers"]["stored"].max(initial=0) > LARGEST_WHOLE)
+
     def notes(self, topic: str) -> list[dict[str, Any]]:
         """The contents of the notes on one topic. `docs/format.md` lists the topics."""
-        return self._notes(topic)
-
-    def _notes(self, topic: str) -> list[dict[str, Any]]:
         rows = self._tables["notes"].tolist()
         return [self._parsed(dict, note) for about, note in rows if self._string(about) == topic]
 
@@ -179,7 +181,7 @@ class Trace:
         return Frame(text(file), line, text(function), text(code), schema.ROLES[role])
 
     def _read_stack(self, number: int) -> tuple[tuple[Frame, ...], Frame | None]:
-        frames = []
+        frames: list[Frame] = []
         while number != NONE and len(frames) < limits.DEEPEST_STACK:
             number, frame = self._tables["stacks"][number].item()
             frames.append(self._frame(frame))

@@ -26,6 +26,8 @@ INITIALISED, UNINITIALISED, PARTLY_UNINITIALISED = range(3)
 RAISED, DREW_RANDOM = 1, 2
 # Ends the label of outside data that ops may have computed without being recorded.
 FROM_FILTERED_OPS = " (after ops that were filtered out)"
+OPAQUE_WRITE = "opdiff.opaque_write"
+CHANGED_OUTSIDE = "changed outside the dispatcher"  # why an input is skipped
 
 
 def _columns(**types: str) -> np.dtype[Any]:

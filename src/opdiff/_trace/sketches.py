@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from opdiff._trace.projection import (
     blocks,
     checksum,
     host_array,
+    host_blocks,
     project_on_device,
     project_on_host,
 )
@@ -90,6 +92,37 @@ def sketch_of(tensor: Tensor, digest: int | None = None) -> Sketch:
         return _sketch(_flat(tensor.detach().cpu()), digest, on_host=True)
 
 
+def sketches_of(tensors: Sequence[Tensor]) -> list[Sketch]:
+    """Of tensors on a device that can sketch. It is waited for twice, however many they are."""
+    with unobserved():
+        try:
+            flats = list(map(_flat, tensors))
+            sums = fetched([_checksum_of_bits(flat) for flat in flats])
+            found = fetched([project_on_device(_pieces(flat), len(flat)) for flat in flats])
+            return [
+                _finished(flat, projection.double().numpy(), _unsigned(total), CHECKSUM, False)
+                for flat, projection, total in zip(flats, found, sums, strict=True)
+            ]
+        except _LACKING:
+            return list(map(sketch_of, tensors))
+
+
+def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Flat copies on the host, made by one transfer for each device and dtype."""
+    groups = defaultdict(list)
+    for at, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(at)
+    copies: dict[int, Tensor] = {}
+    for members in groups.values():
+        flats = [tensors[at].reshape(-1) for at in members]
+        try:
+            pieces = torch.cat(flats).cpu().split([len(flat) for flat in flats])
+        except _LACKING:
+            pieces = tuple(flat.cpu() for flat in flats)
+        copies |= zip(members, pieces, strict=True)
+    return [copies[at] for at in range(len(tensors))]
+
+
 @functools.cache
 def can_sketch(device: torch.device) -> bool:
     """The device is the suspect, so it must first give the CPU's sketches of known tensors."""
@@ -100,7 +133,8 @@ def can_sketch(device: torch.device) -> bool:
             there = _sketch(probe.to(device), None, on_host=False)
             here = _sketch(probe, None, on_host=True)
             apart = estimated_length(there.projection - here.projection)
-            is_same = (there.specials, there.digest) == (here.specials, _checksum_of_bits(probe))
+            wanted = here.specials, _unsigned(_checksum_of_bits(probe))
+            is_same = (there.specials, there.digest) == wanted
             if not (is_same and apart <= 2e-6 * here.norm):
                 return False
     except _LACKING:
@@ -108,14 +142,20 @@ def can_sketch(device: torch.device) -> bool:
     return True
 
 
-def storage_checksum(tensor: Tensor) -> int | None:
-    """Of all the memory under a tensor, if its device can compute that."""
+def storage_checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Of all the memory under a tensor, if its device can compute that. It stays there.
+
+    It depends on the dtype that the memory is read as, by default the tensor's own.
+    """
     with unobserved(), contextlib.suppress(*_LACKING):
         if can_sketch(tensor.device):
             count = tensor.untyped_storage().nbytes() // tensor.element_size()
             whole = tensor.detach().as_strided((count,), (1,), 0)
             whole = whole.conj() if whole.is_conj() else whole
-            return _checksum_of_bits(_flat(torch._neg_view(whole) if whole.is_neg() else whole))
+            whole = torch._neg_view(whole) if whole.is_neg() else whole
+            return _checksum_of_bits(
+                _flat(whole if dtype in (None, whole.dtype) else whole.view(dtype))
+            )
     return None
 
 
@@ -129,35 +169,61 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _checksum_of_bits(flat: Tensor) -> int:
+def _unsigned(total: Tensor) -> int:
+    return int(total) % (1 << 64)
+
+
+def _checksum_of_bits(flat: Tensor) -> Tensor:
     words = flat.view(_WORDS[flat.element_size()]) if flat.is_floating_point() else flat
     return checksum(blocks(words), len(flat))
 
 
+def _working(flat: Tensor) -> torch.dtype:
+    return torch.float64 if flat.dtype == torch.float64 else torch.float32
+
+
+def _pieces(flat: Tensor) -> Iterator[Tensor]:
+    return (piece.to(_working(flat)) for piece in blocks(flat))
+
+
 def _sketch(flat: Tensor, digest: int | None, *, on_host: bool) -> Sketch:
-    is_float = flat.is_floating_point()
-    if not (on_host and is_float):
-        digest, hashed_by = _checksum_of_bits(flat), CHECKSUM
+    if not (on_host and flat.is_floating_point()):
+        digest, hashed_by = _unsigned(_checksum_of_bits(flat)), CHECKSUM
     else:
         digest = digest or xxhash.xxh3_128_intdigest(host_array(flat, "|u1").data)
         digest, hashed_by = digest % (1 << 64), XXH3
-    is_wide = flat.dtype == torch.float64
-    working = torch.float64 if is_wide else torch.float32
-    projection = _project((piece.to(working) for piece in blocks(flat)), len(flat), on_host)
-    length = estimated_length(projection)
-    rms = length / math.sqrt(len(flat))
-    hides_a_mask = flat.dtype == torch.float16 and length > _LONE_FLOAT16_MASK
-    specials = Specials()
-    if hides_a_mask or (is_float and rms and not _ORDINARY_RMS[0] < rms < _ORDINARY_RMS[1]):
-        projection, specials = _project_with_care(flat, working, on_host)
-    if not is_wide and (not rms or 1e-30 < estimated_length(projection) < 1e30):
+    if on_host:
+        projection = project_on_host(host_blocks(flat, _working(flat)), len(flat))
+    else:
+        projection = _project(_pieces(flat), len(flat), on_host)
+    return _finished(flat, projection, digest, hashed_by, on_host)
+
+
+def _finished(
+    flat: Tensor, projection: Numbers, digest: int, hashed_by: int, on_host: bool
+) -> Sketch:
+    """From the plain projection, which shows whether there may be elements to leave out."""
+    length, specials = estimated_length(projection), Specials()
+    if _needs_care(flat, length):
+        projection, specials = _project_with_care(flat, _working(flat), on_host)
+    if flat.dtype != torch.float64 and (not length or 1e-30 < estimated_length(projection) < 1e30):
         projection = projection.astype(np.float32)
     return Sketch(projection, digest, hashed_by, specials)
 
 
+def _needs_care(flat: Tensor, length: float) -> bool:
+    rms = length / math.sqrt(len(flat))
+    hides_a_mask = flat.dtype == torch.float16 and length > _LONE_FLOAT16_MASK
+    is_ordinary = not rms or _ORDINARY_RMS[0] < rms < _ORDINARY_RMS[1]
+    if not flat.is_floating_point() or (is_ordinary and not hides_a_mask):
+        return False
+    is_only_large = flat.is_cpu and flat.element_size() > 1 and _ORDINARY_RMS[0] < rms < 1e20
+    return not (is_only_large and float(flat.min()) > _SOFT_MASK)
+
+
 def _project(pieces: Iterator[Tensor], count: int, on_host: bool) -> Numbers:
     if not on_host:
-        return project_on_device(pieces, count)
+        return project_on_device(pieces, count).cpu().double().numpy()
     return project_on_host((host_array(p, f"<f{p.element_size()}") for p in pieces), count)
 
 
@@ -199,7 +265,7 @@ def _project_with_care(
             piece = piece.to(working)
             yield piece.masked_fill(piece <= threshold, 0).nan_to_num(0, 0) * 2.0**-exponent
 
-    pattern = checksum(kinds(), len(flat))
+    pattern = _unsigned(checksum(kinds(), len(flat)))
     with np.errstate(over="ignore"):
         projection = np.ldexp(_project(ordinary(), len(flat), on_host), exponent)
     nans, infinities, masks = counts.tolist()

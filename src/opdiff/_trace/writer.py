@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from opdiff._errors import OpdiffError
 from opdiff._trace.hdf5 import seal
 from opdiff._trace.log import Log
 from opdiff._trace.model import Frame, Layout
-from opdiff._trace.schema import NONE, ROLES, VERSION_OF_LEVEL, Bytes, packer
+from opdiff._trace.schema import NONE, ROLES, TABLES, VERSION_OF_LEVEL, Bytes, packer
 from opdiff._trace.sketches import Sketch
 
 _STRING, _FRAME, _STACK, _BUFFER, _VALUE = map(
@@ -76,6 +77,9 @@ class TraceWriter:
             raise OpdiffError(f"{path} cannot be written: {error.strerror}.") from None
         self._rows = self._log.rows
         self.op_count = 0
+        # Completes the open block's rows. False if it cannot now, which keeps the block open.
+        self.settle: Callable[[], bool] = lambda: True
+        self.promised_bytes = 0
         self._block_ops = _BLOCK_OPS
         self._block_start = 0
         self._value_count = self._operand_count = self._text_size = 0
@@ -93,7 +97,7 @@ class TraceWriter:
     @property
     def size(self) -> int:
         """About what the finished file would take."""
-        return self._log.sealed_size
+        return self._log.sealed_size + self.promised_bytes
 
     @property
     def written(self) -> int:
@@ -183,6 +187,22 @@ class TraceWriter:
         self._value_count += 1
         return self._value_count - 1
 
+    def assign_buffers(self, buffers: dict[int, int]) -> None:
+        """Values in the open block were given these keys, since their bytes had yet to arrive."""
+        column = np.frombuffer(self._rows["values"], TABLES["values"])["buffer"]
+        waiting = column < NONE
+        column[waiting] = [buffers[key] for key in column[waiting].tolist()]
+
+    @property
+    def operand_count(self) -> int:
+        return self._operand_count
+
+    def replace_input(self, first: int, old: int, new: int) -> None:
+        """In the open block, from the operand `first` on."""
+        operands = np.frombuffer(self._rows["operands"], TABLES["operands"])
+        later = operands[max(first - (self._operand_count - len(operands)), 0) :]
+        later[later == old] = new
+
     def sketch(self, value: int, sketch: Sketch) -> None:
         """It may come any time after its value."""
         data = sketch.projection.tobytes()
@@ -230,6 +250,8 @@ class TraceWriter:
 
     def flush(self) -> None:
         """Make everything so far survive the death of this process. Call it between ops."""
+        if not self.settle():
+            return
         self._log.flush()
         self._block_start = self.op_count
         for known in (self._buffers, self._projections, self._json):

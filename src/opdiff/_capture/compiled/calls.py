@@ -17,7 +17,7 @@ from opdiff._capture.compiled.origins import run_graph
 from opdiff._capture.compiled.scopes import CallRecords, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
 from opdiff._capture.mode import active_mode, is_tracing, muted
-from opdiff._capture.values import skip_reason
+from opdiff._capture.skipping import skip_reason
 from opdiff._devices.backend import host_bytes
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from opdiff._capture.values import skip_reason
+from opdiff._capture.skipping import skip_reason
 from opdiff._ops import tables
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]

@@ -18,7 +18,7 @@ from opdiff._capture.mode import QuietMode, RecordingMode, is_tracing, pushed
 from opdiff._capture.modules import ModulePath
 from opdiff._capture.places import Position, Scope
 from opdiff._capture.signatures import signature_of
-from opdiff._capture.values import skip_reason
+from opdiff._capture.skipping import skip_reason
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS, UNSEEN_GRAPH
 from opdiff._trace.schema import NONE
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdiff._capture.values import skip_reason
+from opdiff._capture.skipping import skip_reason
 
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:

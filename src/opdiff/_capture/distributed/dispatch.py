@@ -14,12 +14,13 @@ from opdiff._capture.distributed.dtensors import Placements, is_wrapper, local_o
 from opdiff._capture.distributed.flights import Flight, Flights
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.mode import ORDINARY, RecordingMode, pushed
-from opdiff._capture.recorder import named_tensors
+from opdiff._capture.naming import named_tensors
 from opdiff._capture.signatures import Signature
 from opdiff._ops.collectives import COLLECTIVES, WAIT, WRAPPING_NAMESPACES, Collective
 
 if TYPE_CHECKING:
-    from opdiff._capture.recorder import Call, Recorder
+    from opdiff._capture.calls import Call
+    from opdiff._capture.recorder import Recorder
 
 
 class _Own(threading.local):

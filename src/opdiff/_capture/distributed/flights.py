@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opdiff._capture.memory import byte_range
-from opdiff._capture.values import skip_reason
+from opdiff._capture.skipping import skip_reason
 
 if TYPE_CHECKING:
-    from opdiff._capture.recorder import Call, Recorder
+    from opdiff._capture.calls import Call
+    from opdiff._capture.recorder import Recorder
 
 _Extent = tuple[int, int, int]  # a storage, and a range of its bytes
 _MOST_IN_FLIGHT = 1024  # each keeps its tensors alive

@@ -12,7 +12,7 @@ from opdiff._capture.filters import Numbers
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._judge.ranks.exchanges import Exchange, exchange_of
 from opdiff._trace import Op, Trace
-from opdiff._trace.folders import MOST_RANKS, collectives, notes, rank_files
+from opdiff._trace.folders import MOST_RANKS, collectives, rank_files
 
 _RUNS_LISTED = 8
 
@@ -31,7 +31,7 @@ def listed(ranks: Iterable[int]) -> str:
 
 def identity(trace: Trace) -> dict[str, Any]:
     """What the trace says of its rank. It is empty for a single process."""
-    for note in notes(trace, "rank"):
+    for note in trace.notes("rank"):
         match note:
             case {"rank": int(rank), "world_size": int(size)} if 0 <= rank < size <= MOST_RANKS:
                 return note

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -69,7 +69,8 @@ class Picture:
             cells, pooled = _pooled(errors.max(others), places[axis], self._sizes[axis], len(strip))
             strip[cells] = np.maximum(strip[cells], pooled)
         height, width = self.grid.shape
-        starts = np.ravel_multi_index(np.ix_(*places[:-1], [0]), self._sizes).ravel()
+        corners: Any = np.ix_(*places[:-1], np.zeros(1, int))
+        starts = np.ravel(np.ravel_multi_index(corners, self._sizes))
         folded = errors.reshape(-1, errors.shape[-1])
         rows, pooled = _pooled(folded, starts // self._sizes[-1], self._height, height)
         columns, pooled = _pooled(pooled.T, places[-1], self._sizes[-1], width)

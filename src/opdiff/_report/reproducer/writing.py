@@ -82,6 +82,9 @@ def write_reproducer(
 def _refuse_sketches(culprit: Culprit) -> None:
     """A wrong kernel or graph needs only its own side's tensors. Any other cause needs both."""
     is_alone = culprit.finding.cause == "kernel" or "fused_ops" in culprit.finding.details
+    values = (*culprit.op.input_values, *culprit.op.output_values)
+    if culprit.finding.cause == "kernel" and not any(value.is_sketched for value in values):
+        return  # as after zooming
     for trace in [culprit.trace] if is_alone else culprit.traces.values():
         if trace.level == "sketch":
             raise OpdiffError(

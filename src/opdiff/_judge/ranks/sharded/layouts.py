@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from opdiff._trace import Op, Trace
-from opdiff._trace.folders import notes
 
 Shape = tuple[int, ...]
 _MOST_CUTS = 256
@@ -103,7 +102,7 @@ class Placements:
     def __init__(self, trace: Trace, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._outputs: dict[tuple[int, str], list[Any]] = {}
-        for note in notes(trace, "placements"):
+        for note in trace.notes("placements"):
             for entry in entries if isinstance(entries := note.get("entries"), list) else ():
                 match entry:
                     case {"name": str(name), "ops": [*ops], "outputs": [*specs]} if _are_sizes(ops):

@@ -1,0 +1,32 @@
+"""The tensors whose elements cannot be stored."""
+
+import torch
+
+from opdiff._capture.memory import byte_range
+from opdiff._devices.backend import is_being_captured
+from opdiff._trace import Layout
+
+
+def skip_reason(tensor: torch.Tensor) -> str | None:
+    """Why the tensor's elements cannot be stored, or None if they can."""
+    if tensor.is_nested:
+        return "nested tensor"
+    if tensor.layout != torch.strided:
+        return "mkldnn tensor" if tensor.is_mkldnn else "sparse tensor"
+    if tensor.is_quantized:
+        return "quantized tensor"
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return f"tensor subclass {type(tensor).__name__}"
+    if torch._is_functional_tensor(tensor):
+        return "tensor without data"
+    if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+        return "tensor without data"
+    if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
+        return "tensor without data"  # FSDP frees the storage under a live parameter
+    return "graph capture" if is_being_captured(tensor) else None
+
+
+def without_elements(tensor: torch.Tensor, reason: str) -> Layout:
+    is_plain = not tensor.is_nested and all(type(size) is int for size in tensor.size())
+    shape = tuple(tensor.size()) if is_plain else ()
+    return Layout(tensor.dtype, shape, (), str(tensor.device), skipped=reason)

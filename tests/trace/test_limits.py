@@ -1,0 +1,112 @@
+"""A trace that declares too much is refused at once, or its op is not run."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from fuzzing.editing import Editable
+from recording_support import read_whole
+from support import ROOT, trace_of
+
+import opdiff
+from opdiff._trace import limits
+
+
+def program():
+    x = torch.randn(2, 2, 8, 8, requires_grad=True)
+    torch.nn.functional.max_pool2d(x.tanh().repeat(1, 2, 1, 1), 2).sum().backward()
+
+
+@pytest.fixture
+def trace():
+    return Editable(trace_of(program))
+
+
+def a_long_name(trace):
+    trace.find("aten.tanh")["name"] = trace.add_string(b"a" * (limits.LONGEST_NAME + 1))
+
+
+def deep_json(trace):
+    nested = b'{"self":' + b"[" * 101 + b"]" * 101 + b"}"
+    trace.find("aten.tanh")["arguments"] = trace.add_string(nested)
+
+
+def many_dimensions(trace):
+    value = trace.operands(trace.find("aten.tanh"))[0]
+    trace.update(value, "layout", shape=[1] * 1025, skipped="sparse tensor")
+
+
+def shared_operands(trace):
+    trace.append("ops", np.repeat(trace["ops"], 50))
+
+
+def shared_bytes(trace):
+    trace["buffers"]["start"] = 0
+    trace["buffers"]["stored"] = trace["buffers"]["size"] = len(trace.heap)
+
+
+def a_buffer_larger_than_its_bytes(trace):
+    trace["buffers"]["size"][0] = 1 << 40
+
+
+@pytest.mark.parametrize("form", ["sealed", "log"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (a_long_name, "past a limit of the trace format: a name in /ops has more than 65,536"),
+        (deep_json, "past a limit of the trace format: its JSON is nested more than 100 deep"),
+        (many_dimensions, "past a limit of the trace format: a tensor has 1,025 dimensions"),
+        (shared_operands, "damaged: its ops share their rows"),
+        (shared_bytes, "damaged: its buffers overlap"),
+        (a_buffer_larger_than_its_bytes, "damaged: a buffer's size is not that of its bytes"),
+    ],
+)
+def test_a_trace_past_a_limit_is_refused(trace, form, spoil, cause):
+    spoil(trace)
+    path = trace.write("spoilt.h5", form)
+    with pytest.raises(opdiff.TraceError, match=cause), opdiff.open(path) as opened:
+        read_whole(opened)
+
+
+def skips(trace):
+    return " ".join(opdiff.check(trace.write("edited.h5")).coverage.skipped)
+
+
+def test_a_sound_trace_is_replayed_whole(trace):
+    assert skips(trace) in ("", "random")
+
+
+def test_one_number_cannot_stand_for_billions(trace):
+    for value in trace.operands(trace.find("aten.tanh")):
+        trace.update(value, "layout", shape=[1 << 17, 1 << 17], strides=[0, 0])
+    assert "too large" in skips(trace)
+
+
+def test_an_argument_cannot_ask_for_more_memory_than_the_recorded_result_took(trace):
+    trace.update(trace.find("aten.repeat"), "arguments", repeats=[1 << 14, 1 << 14, 1, 1])
+    assert "sizes that do not fit its output" in skips(trace)
+
+
+def test_indices_cannot_steer_a_kernel_outside_its_tensor(trace):
+    op = trace.find("aten.max_pool2d_with_indices_backward")
+    buffer = trace.operands(op)[op["inputs"] - 1]["buffer"]
+    trace.store(buffer, np.full(len(trace.stored(buffer)) // 8, 1 << 40, "<i8").tobytes())
+    assert "arguments that do not fit each other" in skips(trace)
+
+
+def test_a_stack_is_cut_to_its_innermost_frames(trace):
+    op = trace.find("aten.tanh")
+    for _ in range(2000):
+        op["stack"] = trace.append("stacks", [(op["stack"], 0)])
+    with opdiff.open(trace.write("deep.h5")) as opened:
+        assert max(len(each.stack) for each in opened) == limits.DEEPEST_STACK
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_fuzzer_finds_nothing():
+    line = [sys.executable, ROOT / "tools/fuzz.py", "--cases", "200"]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "refused" in done.stdout and "compared" in done.stdout, done
