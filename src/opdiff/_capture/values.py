@@ -178,13 +178,17 @@ class Values:
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
         """Checks just the viewed part of a large storage, where an outside write is likely."""
         for view in views:
-            if skip_reason(view) or any(view is tensor for tensor in inputs):
+            if (
+                isinstance(sight := self._sight(view), str)
+                or sight[1] <= _LARGEST_CHECKED_FOR_A_VIEW
+            ):
                 continue
-            memory, storage = self._entry(view).memory, view.untyped_storage()
-            if memory is None or not _LARGEST_CHECKED_FOR_A_VIEW < memory.size == storage.nbytes():
+            entry, memory = sight[0], sight[0].memory
+            if memory is None or memory.size != sight[1] or any(view is t for t in inputs):
                 continue
-            # Memory shared with numpy cannot be resized; extensions fill what `empty` gave them.
-            is_shared = not (storage.resizable() or self._entry(view).label)  # weights are mapped
+            # Memory shared with numpy cannot be resized, nor can mapped weights, which have labels.
+            # Extensions fill what `empty` gave them.
+            is_shared = not (view.untyped_storage().resizable() or entry.label)
             if (memory.is_untouched or is_shared) and memory.has_changed(view):
                 return True
         return False

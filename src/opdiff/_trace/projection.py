@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+import xxhash
 from torch import Tensor
 
 Numbers = npt.NDArray[np.floating[Any]]
@@ -25,7 +26,8 @@ GAIN = WEIGHTINGS * (1 + 1 / 12)
 _ROWS, _COLUMNS, _CHECKED_ROWS, _CHECKED_COLUMNS = range(4)
 # Short sums keep float32's error near one rounding, and BLAS from starting threads of its own.
 _RUN = 32
-_HOST_BLOCK = 8 * _RUN
+_HOST_BLOCK = 4 * _RUN
+_LIKELY_CACHED = 1 << 19  # elements
 _DEVICE_BLOCK = 4096
 
 
@@ -93,6 +95,8 @@ def project_on_host(pieces: Iterator[Numbers], count: int) -> Numbers:
         for piece in pieces:
             weights = _row_weights(_capacity(count // WIDTH), piece.dtype)[row:]
             rows = len(piece) // WIDTH
+            if count > _LIKELY_CACHED:  # BLAS reads across rows, which memory serves at half speed
+                xxhash.xxh3_64_intdigest(piece.data)
             matrix = piece[: rows * WIDTH].reshape(rows, WIDTH)
             if whole := rows - rows % _RUN:
                 runs = weights[:whole].reshape(-1, _RUN, WEIGHTINGS).transpose(0, 2, 1)

@@ -35,6 +35,7 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SOFT_MASK, _BESIDE_MASKS, _MASKED_SHARE = -9e3, 1e3, 0.01
 _ORDINARY_RMS = 1e-30, 100.0  # well inside the sizes at which masks or underflow could matter
 _LONE_FLOAT16_MASK = 8e3  # the least that one adds to an estimated norm
+_LARGEST_TRIED = 1 << 20  # elements, which are projected twice if they are not ordinary
 _LACKING = (RuntimeError, TypeError, NotImplementedError)
 
 
@@ -85,11 +86,24 @@ def unobserved() -> Iterator[None]:
 
 def sketch_of(tensor: Tensor, digest: int | None = None) -> Sketch:
     """`digest` is the XXH3-128 hash of the elements, where the caller already has it."""
+    if digest and tensor.dtype == torch.float32 and (found := _plain_sketch(tensor, digest)):
+        return found
     with unobserved():
         if not tensor.is_cpu and can_sketch(tensor.device):
             with contextlib.suppress(*_LACKING):  # a device may lack an op for just this dtype
                 return _sketch(_flat(tensor), None, on_host=False)
         return _sketch(_flat(tensor.detach().cpu()), digest, on_host=True)
+
+
+def _plain_sketch(tensor: Tensor, digest: int) -> Sketch | None:
+    """Without a torch op, which would take longer than the projection of a small tensor."""
+    count = tensor.numel()
+    if count > _LARGEST_TRIED or not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+        return None
+    projection = project_on_host(host_blocks(tensor, torch.float32), count)
+    if not _ORDINARY_RMS[0] < estimated_length(projection) / math.sqrt(count) < _ORDINARY_RMS[1]:
+        return None
+    return Sketch(projection.astype(np.float32), digest % (1 << 64), XXH3, Specials())
 
 
 def sketches_of(tensors: Sequence[Tensor]) -> list[Sketch]:
