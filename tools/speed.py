@@ -5,11 +5,13 @@
     python tools/speed.py compare   comparing traces of that step
     python tools/speed.py growth    ten times the ops
     python tools/speed.py million   the memory for a million ops
+    python tools/speed.py large     the memory and cores for comparing tensors of 1 GB (Linux)
     python tools/speed.py bert      the BERT example, by mask
     python tools/speed.py zoom      a fault in gpt2 at 512 tokens, by sketching and zooming
 
-Each row runs in a fresh process with one thread, in turns with the work that it is held against,
-and the least CPU time of each counts. On another `--device` it is wall time, synchronised.
+Each row runs in a fresh process with one thread, in turns with the work that it is held against.
+It gives the median CPU time, and the median and range of the rounds' ratios. On another `--device`
+it is wall time, synchronised.
 msProbe is measured if `mindstudio-probe` is installed.
 """
 
@@ -21,10 +23,12 @@ import resource
 import shutil
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import faults
 import torch
@@ -90,9 +94,17 @@ def seconds(work, device="cpu"):
 
 
 def in_turns(works, options):
-    """The least time of each."""
+    """The times of each."""
     rounds = [[seconds(work, options.device) for work in works] for _ in range(options.repeats)]
-    return list(map(min, zip(*rounds, strict=True)))
+    return list(zip(*rounds, strict=True))
+
+
+def against(usual, spent):
+    """Two cells: the time, and the ratio."""
+    ratios = [mine / base for base, mine in zip(usual, spent, strict=True)]
+    digits = 2 if median(ratios) < 3 else 1
+    middle, low, high = (f"{pick(ratios):.{digits}f}" for pick in (median, min, max))
+    return f"{median(spent):.2f} s", f"{middle}x ({low} to {high})"
 
 
 def peak_memory():
@@ -140,22 +152,21 @@ def watched(build, name, base, options, folder):
             step()
         return own
 
-    step()
+    shutil.rmtree(under(base))  # a warm-up
     if name in PATCHING:
         (usual,) = in_turns([lambda: under(base)], options)
-        spent, runs = seconds(lambda: under(name), options.device), 1
+        spent, runs = [seconds(lambda: under(name), options.device)] * len(usual), 1
     else:
         usual, spent = in_turns([lambda: under(base), lambda: under(name)], options)
         runs = options.repeats
-    return spent, spent / usual, disk(folder) / runs, peak_memory()
+    return *against(usual, spent), megabytes(disk(folder) / runs), megabytes(peak_memory())
 
 
 def side_by_side(build, base, options, folder):
     print_header(build.__name__.replace("_", " "), "Time", f"Against {base}", "Disk", "Peak memory")
     for name in (name for name in DUMPERS if options.only in name):
         own = Path(tempfile.mkdtemp(dir=folder))
-        spent, ratio, size, peak = in_a_fresh_process(watched, build, name, base, options, own)
-        print_row(name, f"{spent:.2f} s", f"{ratio:.2f}x", megabytes(size), megabytes(peak))
+        print_row(name, *in_a_fresh_process(watched, build, name, base, options, own))
         shutil.rmtree(own)
 
 
@@ -182,8 +193,18 @@ def matching(reference, candidate):
 def compared(level, attention, options, folder):
     steps = [language_model(options.device, attention=each)[1] for each in ("eager", attention)]
     paths = [recorded(step, folder / f"{at}.h5", level=level) for at, step in enumerate(steps)]
-    usual, spent = in_turns([steps[0], lambda: matching(*paths)], options)
-    return spent, spent / usual
+    return against(*in_turns([steps[0], lambda: matching(*paths)], options))
+
+
+def held_to_a_golden(options, folder):
+    step = language_model(options.device)[1]
+
+    def check(**settings):
+        with opdiff.golden(folder / "golden.h5", **settings):
+            step()
+
+    check(update=True)
+    return against(*in_turns([step, check], options))
 
 
 def compare(options, folder):
@@ -193,8 +214,12 @@ def compare(options, folder):
         ("Eager against fused attention", "sdpa"),
     ):
         for level in (level for level in ("full", "sketch") if options.only in level):
-            spent, ratio = in_a_fresh_process(compared, level, attention, options, folder)
-            print_row(title, level, f"{spent:.2f} s", f"{ratio:.2f}x")
+            cells = in_a_fresh_process(compared, level, attention, options, folder)
+            print_row(title, level, *cells)
+    if options.only in "golden":
+        cells = in_a_fresh_process(held_to_a_golden, options, folder)
+        size = (folder / "golden.h5").stat().st_size
+        print_row(f"The step, held to a golden of {size / 1000:.0f} KB", "sketch", *cells)
 
 
 def grown(count, options, folder):
@@ -205,7 +230,7 @@ def grown(count, options, folder):
         lambda: matching(*paths[:2]),
         lambda: matching(*paths[1:]),
     )
-    return in_turns(works, options)
+    return list(map(median, in_turns(works, options)))
 
 
 def growth(options, folder):
@@ -217,27 +242,63 @@ def growth(options, folder):
         print_row(title, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}x")
 
 
-def record_a_million(device, level, path):
-    step = small_ops(device, 1_000_002)[1]
+def record_a_million(device, level, path, dtype=torch.float32):
+    step = small_ops(device, 1_000_002, dtype)[1]
     return seconds(lambda: recorded(step, path, level=level), device), peak_memory()
 
 
-def compare_a_million(path):
-    twin = shutil.copy(path, path.with_name("twin.h5"))
-    return seconds(lambda: matching(path, twin)), peak_memory()
+def compare_a_million(reference, candidate):
+    return seconds(lambda: matching(reference, candidate)), peak_memory()
 
 
 def million(options, folder):
     print_header("A million ops", "Level", "Time", "Peak memory", "Disk")
-    path = folder / "million.h5"
+    path, twin = folder / "million.h5", folder / "twin.h5"
+
+    def measure(title, level, *work):
+        spent, peak = in_a_fresh_process(*work)
+        print_row(title, level, f"{spent:.0f} s", megabytes(peak), megabytes(path.stat().st_size))
+
     for level in (level for level in ("full", "sketch") if options.only in level):
-        for title, *work in (
-            ("Record", record_a_million, options.device, level, path),
-            ("Compare equal traces", compare_a_million, path),
-        ):
-            spent, peak = in_a_fresh_process(*work)
-            size = megabytes(path.stat().st_size)
-            print_row(title, level, f"{spent:.0f} s", megabytes(peak), size)
+        measure("Record", level, record_a_million, options.device, level, path)
+        measure("Compare equal traces", level, compare_a_million, path, shutil.copy(path, twin))
+        in_a_fresh_process(record_a_million, options.device, level, twin, torch.float64)
+        measure("Compare float64 with float32", level, compare_a_million, twin, path)
+
+
+def private_memory():
+    """Without the pages that are mapped from the traces, which the system may drop at any time."""
+    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
+
+
+def compare_large(threads, reference, candidate):
+    torch.set_num_threads(threads)
+    compare, sizes, done = opdiff.compare, [], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            sizes.append(private_memory())
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    culprit = compare(reference, candidate).culprit
+    done.set()
+    return f"{time.perf_counter() - start:.1f} s", megabytes(max(sizes)), f"`{culprit.op}`"
+
+
+def large(options, folder):
+    """Three ops with results of 1 GB each. One element of the first is wrong."""
+    left, right = torch.randn(32768, 64), torch.randn(64, 8192) / 8
+
+    def step():
+        (left @ right).tanh().softmax(-1)
+
+    reference = recorded(step, folder / "reference.h5")
+    with faults.planted("mm", faults.one_element(1e-3)):
+        candidate = recorded(step, folder / "candidate.h5")
+    print_header("Threads", "Wall time", "Peak private memory", "Culprit")
+    for threads in sorted({1, os.cpu_count()}):
+        print_row(str(threads), *in_a_fresh_process(compare_large, threads, reference, candidate))
 
 
 def bert_times(mask, options, folder):
@@ -252,7 +313,7 @@ def bert_times(mask, options, folder):
     works = [lambda name=name: run(name) for name in ("plain", "opdiff sketch", "opdiff full")]
     for work in works:
         work()
-    return [spent / iterations for spent in in_turns(works, options)]
+    return [median(spent) / iterations for spent in in_turns(works, options)]
 
 
 def bert(options, folder):
@@ -289,11 +350,11 @@ def zoom(options, folder):
 
 
 def main():
-    commands = {f.__name__: f for f in (small, model, compare, growth, million, bert, zoom)}
+    commands = {f.__name__: f for f in (small, model, compare, growth, million, large, bert, zoom)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("commands", nargs="+", choices=commands)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--only", default="", help="only the dumpers or levels with this in them")
     options = parser.parse_args()
     for name in options.commands:
