@@ -3,7 +3,6 @@
     python tools/sketches.py estimates  how far an estimated distance is from the true one
     python tools/sketches.py clean      false alarms on pretrained models, forward and backward
     python tools/sketches.py smallest   the smallest fault that is named, by dtype
-    python tools/sketches.py speed      the time and disk of recording distilgpt2
 
 "Golden" compares a sketch with a full candidate, as a golden test does. "Sketches" compares two.
 """
@@ -14,14 +13,12 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import accuracy
 import faults
 import pretrained
 import torch
-import transformers
 
 import opdiff
 from opdiff._devices.targets import parse_target
@@ -138,39 +135,8 @@ def _last_bits(out):
     out.copy_(torch.where(moves < 0.5, out.nextafter(toward), out))
 
 
-def speed(options, folder):
-    name = pretrained.MODELS["distilgpt2"][0]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
-    tokens = torch.randint(1000, 5000, (2, 128))
-
-    def step():
-        model.eval().zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-
-    def recorded(level):
-        with opdiff.record(folder / f"{level}.h5", level=level, overwrite=True):
-            step()
-
-    def checked(update=False):
-        with opdiff.golden(folder / "golden.h5", update=update):
-            step()
-
-    checked(update=True)
-    work = {"plain": step, "sketch": lambda: recorded("sketch"), "full": lambda: recorded("full")}
-    times = {name: [] for name in (*work, "golden")}
-    for _ in range(3):
-        for name, run in (work | {"golden": checked}).items():
-            start = time.process_time()
-            run()
-            times[name].append(time.process_time() - start)
-    for name, seconds in times.items():
-        size = sum(path.stat().st_size for path in folder.glob(f"{name}.h5"))
-        ratio = min(seconds) / min(times["plain"])
-        print(f"{name}: {min(seconds):.2f} s of CPU, {ratio:.2f}x, {size:,} bytes")
-
-
 def main():
-    commands = {each.__name__: each for each in (estimates, clean, smallest, speed)}
+    commands = {each.__name__: each for each in (estimates, clean, smallest)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("command", choices=commands)
     parser.add_argument("--models", nargs="+", choices=pretrained.MODELS, default=pretrained.MODELS)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 from faults import planted, scaled
 from support import call_cli, command, trace_of
 
 import opdiff
+from opdiff._cli import app
 
 SCRIPT = """\
 import sys
@@ -246,3 +248,12 @@ def test_terminal_gets_progress_and_colour(traces):
             shown += os.read(ours, 4096)
     os.close(ours)
     assert b"Judging" in shown and b"\x1b[1;31mDIVERGED" in shown
+
+
+def test_no_command_has_two_options_of_one_name():
+    pending = [typer.main.get_command(app)]
+    for each in pending:
+        pending += getattr(each, "commands", {}).values()
+        flags = [flag for parameter in each.params for flag in parameter.opts]
+        assert len(flags) == len(set(flags)), each.name
+    assert len(pending) > 8

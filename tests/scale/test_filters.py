@@ -110,3 +110,17 @@ def test_a_bad_option_is_named(capfd, monkeypatch, tmp_path, option, text, compl
     assert (done.returncode, done.stdout) == (2, "")
     assert complaint in done.stderr
     assert not (tmp_path / "run.h5").exists()
+
+
+def test_run_takes_the_filter_of_ops_beside_the_flag_that_lists_them(capfd, monkeypatch, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import torch\nfrom torch import nn\n"
+        "def build():\n    return nn.Sequential(nn.Linear(8, 8), nn.Tanh()), (torch.randn(4, 8),)"
+    )
+    targets = "--reference", "cpu+fp64", "--candidate", "cpu"
+    options = "--only-ops", "tanh", "--ops"
+    done = call_cli(capfd, monkeypatch, "run", "model.py:build", *targets, *options)
+    listing, _, screen = done.stdout.partition("MATCH")
+    assert done.returncode == 0
+    assert "aten.tanh" in listing and "addmm" not in listing
+    assert "Recorded with --only-ops tanh" in screen

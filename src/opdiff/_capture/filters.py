@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -77,6 +77,15 @@ def _names(given: GivenNames, what: str) -> tuple[str, ...]:
     if not names:
         raise OpdiffError(f"{what} were to be chosen by name, but no name was given.")
     return tuple(sorted(names))
+
+
+def flag_of(field: str) -> str:
+    """`--ops` is taken: it lists a report's ops."""
+    return "--only-ops" if field == "ops" else f"--{field}"
+
+
+def as_typed(chosen: Mapping[str, Any]) -> str:
+    return " ".join(f"{flag_of(field)} {item}" for field, item in chosen.items())
 
 
 def in_module(path: str, pattern: str) -> bool:

@@ -3,7 +3,7 @@
 import functools
 
 from opdiff._capture.distributed.launch import current_rank
-from opdiff._capture.filters import Filter
+from opdiff._capture.filters import Filter, as_typed
 from opdiff._capture.steps import Steps
 
 
@@ -35,7 +35,7 @@ class Sieve:
 
     def why_empty(self, modules: list[str]) -> str:
         """`modules` are the children of the outermost modules that ran."""
-        text = " ".join(f"--{name} {item}" for name, item in self._filter.to_dict().items())
+        text = as_typed(self._filter.to_dict())
         seen = f"The program ran steps 0 to {self._steps.current}"
         if self._filter.modules and modules:
             seen += f", and modules such as {', '.join(modules[:12])}"

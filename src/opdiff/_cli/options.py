@@ -74,7 +74,7 @@ Modules = Annotated[
 ]
 OpNames = Annotated[
     list[str] | None,
-    Option(metavar="NAMES", help="Only these ops: 'gelu,*norm*'."),
+    Option("--only-ops", metavar="NAMES", help="Only these ops: 'gelu,*norm*'."),
 ]
 Phases = Annotated[
     list[str] | None,

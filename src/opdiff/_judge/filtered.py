@@ -1,5 +1,6 @@
 """What a comparison must allow for, and say, where a filter left ops out of the traces."""
 
+from opdiff._capture.filters import as_typed
 from opdiff._errors import OpdiffError
 from opdiff._judge.ledger import Ledger
 from opdiff._trace import Trace
@@ -10,7 +11,7 @@ FILTERED_OUT = "filtered out"
 def _options(trace: Trace) -> str:
     chosen = trace.environment.get("filter")
     items = chosen.items() if isinstance(chosen, dict) else ()
-    return " ".join(f"--{name} {item}" for name, item in items if name != "ranks")[:300]
+    return as_typed({name: item for name, item in items if name != "ranks"})[:300]
 
 
 def admit_filters(ledger: Ledger, *traces: Trace) -> None:

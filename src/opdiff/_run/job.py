@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opdiff._capture.extent import Extent
+from opdiff._capture.filters import flag_of
 from opdiff._capture.recording import Recording
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
@@ -94,7 +95,7 @@ class Job:
             "--dynamic": compiling.dynamic,
             "--sync-rng": self.sync_rng,
             "--follow": self.follow,
-            **{f"--{name}": item for name, item in self.extent.chosen.to_dict().items()},
+            **{flag_of(name): item for name, item in self.extent.chosen.to_dict().items()},
         }
         given = [*options.items(), *(("--import", name) for name in self.imports)]
         words = (w for name, item in given if item for w in (name, item) if w is not True)
