@@ -12,7 +12,7 @@
 Each row runs in a fresh process with one thread, in turns with the work that it is held against.
 It gives the median CPU time, and the median and range of the rounds' ratios. On another `--device`
 it is wall time, synchronised.
-msProbe is measured if `mindstudio-probe` is installed.
+msProbe is measured if `mindstudio-probe` is installed. `zoom` and `large` need 10 GB in TMPDIR.
 """
 
 import argparse
@@ -146,28 +146,30 @@ def watched(build, name, base, options, folder):
     model, step = build(options.device)
 
     def under(dumper):
-        """Each run has a folder of its own, so that no deletion is timed."""
-        own = Path(tempfile.mkdtemp(dir=folder))
-        with DUMPERS[dumper](own, model):
-            step()
-        return own
+        """The time and the disk of one run, whose files are deleted outside the timing."""
+        with tempfile.TemporaryDirectory(dir=folder) as own:
 
-    shutil.rmtree(under(base))  # a warm-up
+            def run():
+                with DUMPERS[dumper](Path(own), model):
+                    step()
+
+            return seconds(run, options.device), disk(Path(own))
+
+    under(base)  # a warm-up
     if name in PATCHING:
-        (usual,) = in_turns([lambda: under(base)], options)
-        spent, runs = [seconds(lambda: under(name), options.device)] * len(usual), 1
+        usual = [under(base) for _ in range(options.repeats)]
+        mine = [under(name)] * options.repeats
     else:
-        usual, spent = in_turns([lambda: under(base), lambda: under(name)], options)
-        runs = options.repeats
-    return *against(usual, spent), megabytes(disk(folder) / runs), megabytes(peak_memory())
+        rounds = [(under(base), under(name)) for _ in range(options.repeats)]
+        usual, mine = zip(*rounds, strict=True)
+    times = ([spent for spent, _ in runs] for runs in (usual, mine))
+    return *against(*times), megabytes(mine[-1][1]), megabytes(peak_memory())
 
 
 def side_by_side(build, base, options, folder):
     print_header(build.__name__.replace("_", " "), "Time", f"Against {base}", "Disk", "Peak memory")
     for name in (name for name in DUMPERS if options.only in name):
-        own = Path(tempfile.mkdtemp(dir=folder))
-        print_row(name, *in_a_fresh_process(watched, build, name, base, options, own))
-        shutil.rmtree(own)
+        print_row(name, *in_a_fresh_process(watched, build, name, base, options, folder))
 
 
 def small(options, folder):
