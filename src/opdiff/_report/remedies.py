@@ -41,7 +41,7 @@ def remedy(finding: Finding) -> str:
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
     if finding.cause == "tolerance" and "estimate" in finding.details:
-        return "To learn which side is wrong, record both at the level 'full' and compare those."
+        return "To learn which side is wrong, store this op in full on both: zoom in on it."
     if finding.cause == "tolerance" and "dumped" in finding.details:
         return "To learn which side is wrong, record both runs with `opdiff record`."
     return _BY_CAUSE[finding.cause]
