@@ -1,8 +1,10 @@
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import tqdm
 from recording_support import bits, read_whole, recorded
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -57,6 +59,13 @@ def test_a_thread_that_was_already_running_is_reported_and_not_recorded():
             torch.ones(1)
     assert run.names == ["aten.ones"]
     assert "early_0" in run.trace.unrecorded_threads
+
+
+def test_a_progress_bar_is_no_unrecorded_thread():
+    with tqdm.tqdm(file=io.StringIO()) as bar, recorded() as run:
+        assert bar.monitor.is_alive()
+        torch.ones(1)
+    assert bar.monitor.name not in run.trace.unrecorded_threads
 
 
 def test_a_thread_that_outlives_the_recording_goes_on_unrecorded():

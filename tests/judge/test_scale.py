@@ -1,6 +1,7 @@
 """The short cuts that make comparing fast and small give the answers of the long way."""
 
 import dataclasses
+import gc
 import math
 import random
 
@@ -15,6 +16,8 @@ from opdiff._judge import chunking, compact, identical, metrics, rating
 from opdiff._judge.metrics import Tolerance, gap, measure
 from opdiff._judge.projecting import screen_matmul
 from opdiff._judge.replay import parts_of
+from opdiff._judge.sketched import judge_sketches
+from opdiff._judge.sketched.pairs import SketchedPair
 from opdiff._judge.slabs import cut_of
 
 
@@ -193,3 +196,40 @@ def test_damage_is_found_where_the_hashes_agree():
     candidate.write_bytes(content)
     with pytest.raises(opdiff.TraceError, match="checksum"):
         opdiff.compare(reference, candidate)
+
+
+def test_number_pairs_hold_what_a_dict_holds():
+    draw = random.Random(0).randrange
+    pairs, model = compact.NumberPairs(), {}
+    for turn in range(3000):
+        version = draw(4), draw(-1, 700)
+        assert pairs.get(version) == model.get(version)
+        model[version] = turn / 7, math.inf
+        pairs.set(version, model[version])
+
+
+def test_differing_sketches_keep_no_op_alive():
+    """An op takes kilobytes, which a run of millions cannot spare."""
+
+    def chain(dtype):
+        x = torch.linspace(-1, 1, 256, dtype=torch.float64).to(dtype)
+        for _ in range(150):
+            x = x.cos()
+
+    for dtype in (torch.float64, torch.float32):
+        with opdiff.record(f"{dtype}.h5", level="sketch"):
+            chain(dtype)
+
+    def alive():
+        return sum(type(item) is SketchedPair for item in gc.get_objects())
+
+    counts, before = [], alive()
+    with opdiff.open("torch.float64.h5") as left, opdiff.open("torch.float32.h5") as right:
+        outcome = judge_sketches(
+            left,
+            right,
+            Tolerance(),
+            lambda stage, *_: stage == "Judging results" and counts.append(alive() - before),
+        )
+    assert len(outcome.estimates) > 100 and not outcome.findings
+    assert counts[0] < 10

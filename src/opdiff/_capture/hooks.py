@@ -88,7 +88,8 @@ def _follow_threads(recorder: Recorder, stack: contextlib.ExitStack) -> None:
     start = threading.Thread.start
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
     for thread in threading.enumerate():
-        if thread is not threading.current_thread():
+        # A progress bar's monitor runs no ops, and nearly every Hugging Face script has one.
+        if thread is not threading.current_thread() and type(thread).__module__ != "tqdm._monitor":
             recorder.note("unrecorded thread", {"name": thread.name})
 
     @functools.wraps(start)

@@ -117,6 +117,22 @@ class Difference:
 
 
 @dataclass(frozen=True, slots=True)
+class Estimate:
+    """A pair of sketched ops that are not identical, and bounds on their relative L2 distance."""
+
+    op: str
+    reference_index: int
+    candidate_index: int
+    phase: str
+    step: int
+    module: str
+    source: Frame | None
+    relative_l2: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
 class Contribution:
     """The share of a result's drift that the rounding of one line's ops accounts for."""
 

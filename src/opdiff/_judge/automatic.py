@@ -9,13 +9,12 @@ from opdiff._judge.departures import Departures
 from opdiff._judge.ends import Ends
 from opdiff._judge.errors import ErrorTracker
 from opdiff._judge.garbage import UNINITIALISED, Garbage
-from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, kernel_finding
+from opdiff._judge.kernels import Check, kernel_finding
 from opdiff._judge.ledger import UNPAIRED, Ledger
 from opdiff._judge.lineage import inputs_of, on_sides
 from opdiff._judge.metrics import Tolerance, value_gap
 from opdiff._judge.pairs import Pair, ValuePair, coarsest_unit, ops_in
 from opdiff._judge.results import ResultPair, named_results
-from opdiff._judge.wording import other
 from opdiff._ops import traits
 from opdiff._trace import Op
 from opdiff._trace.schema import Table
@@ -29,7 +28,6 @@ class AutomaticJudge:
         self._lineage = self.departures.lineage
         self._garbage = Garbage()
         self._errors = ErrorTracker(flows["candidate"].trace)
-        self._environments = {side: flow.trace.environment for side, flow in flows.items()}
         self._ends = Ends(flows, self.departures)
         self._awaiting: dict[tuple[Side, int], bool] = {}  # unpaired ops, and if they were replayed
 
@@ -91,28 +89,16 @@ class AutomaticJudge:
         if self._garbage.explains_op(side, op):
             self._ledger.skipped(UNINITIALISED)
             return
-        check = self._check(side, op)
+        check = self.departures.check(side, op)
         if check.judgement:
             self._ledger.alignment.rated(check.judgement.error, check.judgement.budget)
-        if is_guilty := self._is_guilty(check):
-            closing = f"The {other(side)} does not run this op."
-            self.departures.report(kernel_finding(check, f"The {side}'s kernel", closing))
+        is_guilty = self.departures.blame_unpaired(check)
         if is_guilty or (is_move and check.judgement):
             self._ledger.compared(op, side=side)
         else:
             self._awaiting[side, op.index] = check.judgement is not None
         if not is_move:
             self._ends.add_unpaired(side, op)
-
-    def _check(self, side: Side, op: Op) -> Check:
-        check = check_kernel(side, op, self._environments[side])
-        self._ledger.notes += check.notes
-        return check
-
-    def _is_guilty(self, check: Check) -> bool:
-        """Kernels disagree about NaNs, which is no news where an earlier fault made them."""
-        inherits = check.is_wrong and self._lineage.inherits(inputs_of((check.side, check.op)))
-        return check.is_wrong and not (inherits and has_non_finite_input(check.op))
 
     def _judge_pair(self, pair: Pair) -> None:
         if traits.role(pair.candidate) == "compute":
@@ -135,7 +121,7 @@ class AutomaticJudge:
 
     def _judge_differing(self, pair: Pair) -> None:
         inherits = self._lineage.inherits(inputs_of(*pair.sides))
-        checks = [self._check(side, op) for side, op in pair.sides]
+        checks = [self.departures.check(side, op) for side, op in pair.sides]
         is_explained = self._blame_kernel(pair, checks)
         # Where both sides are wrong alike, the reference that they were held to is in doubt.
         doubt = "both sides are far from its float64 reference" * (
@@ -161,7 +147,7 @@ class AutomaticJudge:
         self._ends.add_pair(pair)
 
     def _blame_kernel(self, pair: Pair, checks: list[Check]) -> bool:
-        guilty = [check for check in checks if self._is_guilty(check)]
+        guilty = [check for check in checks if self.departures.is_guilty(check)]
         if not guilty:
             return False
         check = max(reversed(guilty), key=lambda check: check.score)

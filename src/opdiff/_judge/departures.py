@@ -11,17 +11,17 @@ import torch
 from opdiff._align import Rows
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._judge import explanations
+from opdiff._judge.blaming import Blaming
 from opdiff._judge.constants import ArgumentDifference, allowed_drift, same_data
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.gradients import lone_gradient
 from opdiff._judge.ledger import Ledger
-from opdiff._judge.lineage import Inputs, Lineage, Suspect, inputs_of, on_sides
+from opdiff._judge.lineage import Inputs, Suspect, inputs_of, on_sides
 from opdiff._judge.metrics import value_gap
 from opdiff._judge.pairs import Pair, ValuePair, coarsest_unit
 from opdiff._judge.ranks.arrivals import arrived_alike
-from opdiff._judge.regions import Anchors, Region, collect, examine
+from opdiff._judge.regions import Region, collect, examine
 from opdiff._judge.replay import obstacle, parts_of
-from opdiff._judge.steering import Steering
 from opdiff._judge.twins import blame_twins, differing_arguments, has_other_options
 from opdiff._ops import traits
 from opdiff._ops.choices import POOLS
@@ -37,16 +37,11 @@ def _are_close(links: list[ValuePair], rounding: float) -> bool:
     return all(value_gap(a, b) <= 2 * rounding for a, b in links)
 
 
-class Departures:
+class Departures(Blaming):
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger) -> None:
-        self.anchors = Anchors(flows)
-        self.lineage = Lineage()
-        self.steering = Steering(*(flow.trace for flow in flows.values()))
-        self.cleared: set[tuple[Side, int]] = set()  # unpaired ops in regions that were checked
+        super().__init__(flows, ledger)
         self.outside_data: dict[Version, ValuePair] = {}  # by the candidate's; equal but for dtype
-        self.drift = 0.0  # the largest healthy gap in a forward pass so far
         self.first_flip: Pair | None = None
-        self._flows, self._ledger = flows, ledger
         self._differing_data: set[Version] = set()
         self._lone_gradient = lone_gradient(*(flow.trace for flow in flows.values()))
         self._has_rerouted = False
@@ -67,15 +62,6 @@ class Departures:
     def has_note_in(self, rows: Rows) -> bool:
         lone = self._lone_gradient
         return lone is not None and lone.index in getattr(rows, lone.side)
-
-    def report(self, finding: Finding, pair: Pair | None = None) -> None:
-        self._ledger.add(finding)
-        op = self._flows[finding.side].trace[finding.index]
-        self.lineage.inherited.add_op(finding.side, op)
-        if pair:
-            self.lineage.inherited.add_pair(pair)
-        if finding.cause == "random":
-            self.steering.note_random(op)
 
     def accept(self, pair: Pair, suspect: Suspect | None = None) -> None:
         """Anchor the pair, unless it is under suspicion or later ops may get other data from it."""
@@ -115,7 +101,7 @@ class Departures:
     def judge(self, pair: Pair) -> bool:
         """Look for a departure at a pair that differs. Returns whether one explains it."""
         op = pair.candidate
-        is_moot = self._flows["candidate"].is_dead(op) or traits.is_grad_scalers(op)
+        is_moot = self.flows["candidate"].is_dead(op) or traits.is_grad_scalers(op)
         if is_moot or pair.is_cast or self.steering.has_parted(op):
             self.accept(pair)
             return is_moot or not pair.is_cast
@@ -178,7 +164,7 @@ class Departures:
     def _forward_inputs(self, pair: Pair) -> Inputs:
         """A gradient may be a constant, and still have its shape from a forward op that differs."""
         backward = ((side, op.forward) for side, op in pair.sides if op.forward is not None)
-        return inputs_of(*((side, self._flows[side].trace[index]) for side, index in backward))
+        return inputs_of(*((side, self.flows[side].trace[index]) for side, index in backward))
 
     def _report_plain_departure(self, pair: Pair, arguments: list[ArgumentDifference]) -> bool:
         if plain := next((argument for argument in arguments if argument.is_plain), None):
@@ -212,8 +198,8 @@ class Departures:
             for values in pair.inputs
             if not (self.anchors.is_plain(*values) or any(value.skipped for value in values))
             and not (pair.same_code and self.anchors.outside_data(*values))
-            and not any(self._flows[side].is_scratch(value) for side, value in on_sides(values))
-            and not arrived_alike(self._flows, values, self.drift)
+            and not any(self.flows[side].is_scratch(value) for side, value in on_sides(values))
+            and not arrived_alike(self.flows, values, self.drift)
         ]
 
     def _suspect_at(
@@ -272,7 +258,7 @@ class Departures:
 
     def _reads_unshared_error(self, region: Region) -> bool:
         """A paired op's output may have no twin to start from, as a packed dropout mask has not."""
-        flow = self._flows["candidate"]
+        flow = self.flows["candidate"]
         entering = (value for part in region.parts["candidate"] for value in part.dependencies)
         return self.lineage.inherited.reaches(
             ("candidate", value)
@@ -306,12 +292,12 @@ class Departures:
 
     def _is_end(self, pair: Pair) -> bool:
         return all(
-            self._flows[side].is_end(part) for side, op in pair.sides for part in parts_of(op)
+            self.flows[side].is_end(part) for side, op in pair.sides for part in parts_of(op)
         )
 
     def _convict(self, suspect: Suspect, pair: Pair | None) -> None:
         suspect.is_real = True
-        op = self._flows[suspect.finding.side].trace[suspect.finding.index]
+        op = self.flows[suspect.finding.side].trace[suspect.finding.index]
         if not (self.steering.has_parted(op) or self.steering.explains(suspect.finding)):
             self.report(suspect.finding, pair)
         elif pair:

@@ -16,8 +16,8 @@ class EstimatedReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         assert isinstance(self._outcome, SketchedOutcome)
-        zoom = zoom_of(self)
-        return super().to_dict() | {"estimates": plain(self._outcome.estimates), "zoom": zoom}
+        estimates = list(map(plain, self._outcome.estimates))
+        return super().to_dict() | {"estimates": estimates, "zoom": zoom_of(self)}
 
     @property
     def _context(self) -> Context:

@@ -3,15 +3,14 @@
 import dataclasses
 import math
 
-from opdiff._align import Row
 from opdiff._findings import Finding, Metrics, Side
 from opdiff._judge import explanations
 from opdiff._judge.constants import ArgumentDifference, argument_differences
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.estimates import Distance, distance
 from opdiff._judge.garbage import UNINITIALISED, Garbage
-from opdiff._judge.kernels import Check, check_kernel, has_non_finite_input, kernel_finding
-from opdiff._judge.ledger import UNPAIRED, Ledger
+from opdiff._judge.kernels import Check, kernel_finding
+from opdiff._judge.ledger import UNPAIRED, Ledger, OpKey
 from opdiff._judge.lineage import Inputs as Sources
 from opdiff._judge.lineage import Suspect, inputs_of
 from opdiff._judge.metrics import Tolerance
@@ -22,7 +21,7 @@ from opdiff._judge.sketched.bounds import kind_of
 from opdiff._judge.sketched.departures import FALL, Departures, Inputs
 from opdiff._judge.sketched.jumps import Excess, excesses, is_amplified, jump_finding
 from opdiff._judge.sketched.pairs import SketchedPair
-from opdiff._judge.wording import other
+from opdiff._judge.sketched.zooming import Doubt
 from opdiff._ops import sensitivity, traits
 from opdiff._ops.choices import CHOICES, POOLS
 from opdiff._ops.numbers import is_inexact, unit
@@ -50,11 +49,10 @@ class AutomaticJudge:
         self.departures = Departures(flows, ledger)
         self.garbage = Garbage()
         self.first_flip: SketchedPair | None = None
-        self.doubt: dict[Row, float] = {}  # ops that were not replayed, and how near their bound
+        self.doubt = Doubt()
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
-        self._environments = {side: flow.trace.environment for side, flow in flows.items()}
-        self._awaiting: list[tuple[Side, Op]] = []
+        self._awaiting: list[OpKey] = []
 
     def judge_unpaired(self, side: Side, op: Op) -> None:
         is_move = traits.role(op) == "move"
@@ -64,16 +62,13 @@ class AutomaticJudge:
             self._ledger.unpaired(side, op)
         if self.garbage.explains_op(side, op):
             self._ledger.skipped(UNINITIALISED)
-        elif self._is_guilty(check := self._check(side, op)):
-            closing = f"The {other(side)} does not run this op."
-            self.departures.report(kernel_finding(check, f"The {side}'s kernel", closing))
+        elif self.departures.blame_unpaired(check := self.departures.check(side, op)):
             self._ledger.compared(op, side=side)
         else:
             self.departures.unchecked.add((side, op.index))
-            self._awaiting.append((side, op))
+            self._awaiting.append((side, op.index))
             if check.judgement is None and not is_move:
-                row = Row(op.index, None) if side == "reference" else Row(None, op.index)
-                self.doubt[row] = _UNPAIRED_DOUBT
+                self.doubt.note({side: op}, _UNPAIRED_DOUBT)
 
     def error_of(self, value: Value) -> float:
         return self.departures.errors.of("candidate", value)
@@ -103,9 +98,9 @@ class AutomaticJudge:
 
     def finish(self) -> None:
         """An unpaired op counts as compared if what it led to was."""
-        for side, op in self._awaiting:
-            if (side, op.index) in self.departures.cleared:
-                self._ledger.compared(op, side=side)
+        for side, index in self._awaiting:
+            if (side, index) in self.departures.cleared:
+                self._ledger.compared(self._flows[side].trace[index], side=side)
             else:
                 self._ledger.skipped(UNPAIRED)
 
@@ -133,22 +128,13 @@ class AutomaticJudge:
             return None
         return UNINITIALISED
 
-    def _check(self, side: Side, op: Op) -> Check:
-        check = check_kernel(side, op, self._environments[side])
-        self._ledger.notes += check.notes
-        return check
-
-    def _is_guilty(self, check: Check) -> bool:
-        inherits = check.is_wrong and self._lineage.inherits(inputs_of((check.side, check.op)))
-        return check.is_wrong and not (inherits and has_non_finite_input(check.op))
-
     def _judge_differing(self, pair: SketchedPair) -> bool:
         """Returns whether any difference could have been noticed."""
         departures, op = self.departures, pair.candidate
         sources = inputs_of(*pair.sides)
         inherits = self._lineage.inherits(sources)
         self._ledger.inheriting += inherits
-        checks = [self._check(*each) for each in pair.sides]
+        checks = [self.departures.check(*each) for each in pair.sides]
         if self._blame_kernel(pair, checks):
             departures.accept(pair)
             return True
@@ -171,7 +157,7 @@ class AutomaticJudge:
             return True
         right = next((c for c in reversed(checks) if c.judgement and not c.is_wrong), None)
         if not (pair.other_shape or all(check.judgement for check in checks)):
-            self.doubt[Row(pair.reference.index, op.index)] = found[0].score
+            self.doubt.note(dict(pair.sides), found[0].score)
         if pair.other_shape or found[0].score > 1:
             self._judge_excess(pair, found, inputs, arguments, right)
             return True
@@ -193,7 +179,7 @@ class AutomaticJudge:
         return True
 
     def _blame_kernel(self, pair: SketchedPair, checks: list[Check]) -> bool:
-        guilty = [check for check in checks if self._is_guilty(check)]
+        guilty = [check for check in checks if self.departures.is_guilty(check)]
         if not guilty:
             return False
         check = max(reversed(guilty), key=lambda check: check.score)

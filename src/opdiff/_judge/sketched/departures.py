@@ -7,20 +7,20 @@ there is only a suspect, since a rewrite may come together again further on.
 import dataclasses
 import math
 
-from opdiff._findings import SIDES, Finding, Side
+from opdiff._findings import SIDES, Side
 from opdiff._judge import explanations
+from opdiff._judge.blaming import Blaming
 from opdiff._judge.constants import ArgumentDifference, allowed_drift, same_data
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.estimates import Distance, described, distance, is_measurable, sketched_source
 from opdiff._judge.ledger import Ledger, OpKey
-from opdiff._judge.lineage import Lineage, Suspect, on_sides
+from opdiff._judge.lineage import Suspect, on_sides
 from opdiff._judge.pairs import ValuePair
-from opdiff._judge.regions import Anchors, collect
+from opdiff._judge.regions import collect
 from opdiff._judge.replay import parts_of
 from opdiff._judge.sketched.bounds import margin
 from opdiff._judge.sketched.errors import Errors
 from opdiff._judge.sketched.pairs import SketchedPair
-from opdiff._judge.steering import Steering
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Value, Version
@@ -40,27 +40,12 @@ class Inputs:
     is_blind: bool = False  # an input is far off, and what led to it could explain that
 
 
-class Departures:
+class Departures(Blaming):
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger) -> None:
-        self.flows = flows
-        self.anchors = Anchors(flows)
-        self.lineage = Lineage()
+        super().__init__(flows, ledger)
         self.errors = Errors(flows)
-        self.steering = Steering(*(flow.trace for flow in flows.values()))
         self.unchecked: set[OpKey] = set()  # ops whose outputs have yet to lead to a comparison
-        self.cleared: set[OpKey] = set()
-        self.drift = 0.0  # the largest healthy gap in a forward pass so far
-        self._ledger = ledger
         self._reported_data: set[Version] = set()
-
-    def report(self, finding: Finding, pair: SketchedPair | None = None) -> None:
-        self._ledger.add(finding)
-        op = self.flows[finding.side].trace[finding.index]
-        self.lineage.inherited.add_op(finding.side, op)
-        if pair:
-            self.lineage.inherited.add_pair(pair)
-        if finding.cause == "random":
-            self.steering.note_random(op)
 
     def report_data(self, pair: SketchedPair, data: ValuePair) -> None:
         if data[1].version not in self._reported_data:

@@ -49,7 +49,8 @@ class Ends:
 
     def add_pair(self, op: Op, outputs: list[ValuePair]) -> None:
         self._stretch += traits.role(op) == "compute"
-        self._twin_of |= {b.version: a for a, b in outputs}
+        if self._flows["reference"].trace.golden is not None:  # only `omissions` needs them
+            self._twin_of |= {b.version: a for a, b in outputs}
 
     def search(self, agree: Agree) -> tuple[list[ValuePair], list[End]]:
         """The unpaired ends that the other side has too, and those that it has not."""

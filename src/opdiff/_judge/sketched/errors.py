@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
-from opdiff._findings import Side
+from opdiff._findings import SIDES, Side
+from opdiff._judge.compact import NumberPairs
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.estimates import rms_of
 from opdiff._judge.replay import Part, parts_of
 from opdiff._judge.sketched.bounds import expected_error, rounding_of
 from opdiff._ops.numbers import is_inexact, unit
-from opdiff._trace import Op, Value, Version
+from opdiff._trace import Op, Value
 
 # Predictions compound, and a long stretch of unpaired ops would end up excusing anything.
 _MOST_GROWTH = 64
@@ -25,7 +26,7 @@ class _Error(NamedTuple):
 class Errors:
     def __init__(self, flows: dict[Side, Dataflow]) -> None:
         self._flows = flows
-        self._known: dict[tuple[Side, Version], _Error] = {}
+        self._known = {side: NumberPairs() for side in SIDES}
 
     def of(self, side: Side, value: Value) -> float:
         return self._get(side, value).relative
@@ -64,14 +65,13 @@ class Errors:
 
     def _get(self, side: Side, value: Value) -> _Error:
         """Outside data may be a rounding apart, from being cast or made on another machine."""
-        return self._known.get((side, value.version)) or _Error(*[unit(value.dtype)] * 2)
+        return _Error(*self._known[side].get(value.version) or [unit(value.dtype)] * 2)
 
     def _set(self, side: Side, op: Op, value: Value, error: _Error) -> None:
         """What else lies in the storage keeps its error."""
-        kept = [self._known.get((side, value.version))]
+        known = self._known[side]
+        kept = [known.get(value.version)]
         if not value.fills_storage:
             earlier = (op.input_values[at] for at in op.written)
-            kept += (
-                self._known.get((side, v.version)) for v in earlier if v.storage == value.storage
-            )
-        self._known[side, value.version] = max(each for each in (error, *kept) if each)
+            kept += (known.get(v.version) for v in earlier if v.storage == value.storage)
+        known.set(value.version, max(each for each in (error, *kept) if each))

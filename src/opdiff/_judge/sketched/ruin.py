@@ -3,12 +3,12 @@
 Only the first step is held to this. Later ones start from weights that have drifted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from opdiff._findings import SIDES, Finding
+from opdiff._findings import SIDES, Estimate, Finding
 from opdiff._judge.estimates import Distance, described, rms_of
 from opdiff._judge.ledger import Ledger
 from opdiff._judge.lineage import on_sides
@@ -27,7 +27,11 @@ _NOISE = 1e-2  # beside the narrower side's, the wider side's size when the trut
 
 
 def judge_ruin(
-    judge: AutomaticJudge, results: Measured, differing: list[SketchedPair], ledger: Ledger
+    judge: AutomaticJudge,
+    results: Measured,
+    differing: Sequence[Estimate],
+    pair_behind: Callable[[Estimate], SketchedPair],
+    ledger: Ledger,
 ) -> None:
     known = [(result, apart) for result, apart in results if apart]
     step = min((result.step for result, _ in known), default=0)
@@ -35,16 +39,15 @@ def judge_ruin(
     for result, apart, is_grave in _ruined(first):
         before = judge.departures.flows["candidate"].ancestors([result.values[1]], lambda _: True)
         indices = {part.op.index for part in before}
-        for pair in differing:
-            worst = pair.worst if pair.candidate.index in indices else None
-            if worst and worst[1].relative >= min(apart.relative, 1) / 4:
-                finding = _underflow(judge, pair, result, apart)
-                if finding or (
-                    is_grave and (finding := _blame(judge, pair, result, apart, ledger))
-                ):
-                    ledger.add(finding)
-                    return
-                break
+        bar = min(apart.relative, 1) / 4
+        far = (
+            row for row in differing if row.candidate_index in indices and row.relative_l2 >= bar
+        )
+        if pair := next(map(pair_behind, far), None):
+            finding = _underflow(judge, pair, result, apart)
+            if finding or (is_grave and (finding := _blame(judge, pair, result, apart, ledger))):
+                ledger.add(finding)
+                return
     if flip := judge.first_flip:
         where = f"{flip.candidate.name} at {flip.candidate.source}"
         ledger.notes.append(f"Rounding decides a near tie in {where}, and the sides choose apart")

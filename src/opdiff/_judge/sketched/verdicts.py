@@ -1,10 +1,11 @@
 """Walks the aligned ops of two traces, of which one or both hold only sketches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opdiff._align import Row, Rows, align
-from opdiff._findings import SIDES, Outcome, Side
+from opdiff._findings import SIDES, Estimate, Outcome, Side
+from opdiff._judge.compact import Estimates
 from opdiff._judge.compiled.pairs import CompiledCalls, RevisingLedger
 from opdiff._judge.dataflow import Dataflow
 from opdiff._judge.filtered import admit_filters
@@ -23,29 +24,13 @@ from opdiff._judge.sketched.ruin import judge_ruin
 from opdiff._judge.sketched.zooming import Zoom, plan_zoom
 from opdiff._judge.verdicts import Progress, admit
 from opdiff._ops import traits
-from opdiff._trace import Frame, Op, Trace
+from opdiff._trace import Op, Trace
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
-    """A pair of ops whose outputs are not identical, and bounds on their relative L2 distance."""
-
-    op: str
-    reference_index: int
-    candidate_index: int
-    phase: str
-    step: int
-    module: str
-    source: Frame | None
-    relative_l2: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
 class SketchedOutcome(Outcome):
-    estimates: tuple[Estimate, ...] = ()
+    estimates: Sequence[Estimate] = ()
     zoom: Mapping[Side, Zoom] = field(default_factory=dict)
 
 
@@ -57,7 +42,8 @@ class _Walk:
             admit(trace, side, self.ledger)
             self.flows[side] = Dataflow(side, trace)
         admit_filters(self.ledger, reference, candidate)
-        self.differing: list[SketchedPair] = []
+        self.differing = Estimates()
+        self._last_pairs: list[SketchedPair] = []  # differing, with an output that no op uses
         self._tolerance = tolerance
         self._named = named_results(reference, candidate)
         self._ends = Ends(self.flows, self._named)
@@ -82,7 +68,8 @@ class _Walk:
         if all(op.name == GRAPH_OUTPUTS for op in ops.values()):
             found = self._compiled.judge(ops, pair, self._judge.error_of)
             self._judge.pass_through(ops, pair, found)
-            self.differing += [pair] if pair and pair.distances else []
+            if pair and pair.distances:
+                self._note_differing(pair)
         elif "allocation" in roles:
             self.ledger.allocation(ops.popitem()[1])
         elif pair:
@@ -107,26 +94,23 @@ class _Walk:
         judge.finish()
         results = results or self._unnamed_results(judge)
         if not self.ledger.has_findings:
-            judge_ruin(judge, results, self.differing, self.ledger)
+            judge_ruin(judge, results, self.differing, self._pair_behind, self.ledger)
         return results
 
     def zoom(self, rows: Rows) -> dict[Side, Zoom]:
         traces = {side: flow.trace for side, flow in self.flows.items()}
         if not self.differing or traces["reference"].golden is not None:
             return {}
-        doubt = self._judge.doubt if isinstance(self._judge, AutomaticJudge) else {}
+        doubt = self._judge.doubt.rows() if isinstance(self._judge, AutomaticJudge) else []
         return plan_zoom(traces, rows, self.ledger.findings(), doubt)
 
     def _unnamed_results(self, judge: AutomaticJudge) -> Measured:
         """In a script without modules, they are the tensors that no later op uses."""
-        flow = self.flows["candidate"]
         return [
             (ResultPair(f"the result of {op.name} at {op.source}", "end", op.step, values), apart)
-            for pair in self.differing
+            for pair in self._last_pairs
             for values, apart in pair.distances
             if values[1] is (op := pair.candidate).output_values[0]
-            and op.phase == "forward"
-            and all(map(flow.is_end, flow.parts(op.index)))
             and not judge.garbage.is_in([("candidate", values[1])])
         ]
 
@@ -148,7 +132,19 @@ class _Walk:
         self._judge.judge_pair(pair)
         self._ends.add_pair(pair.candidate, pair.all_outputs)
         if not pair.skipped and pair.distances:
-            self.differing.append(pair)
+            self._note_differing(pair)
+
+    def _note_differing(self, pair: SketchedPair) -> None:
+        self.differing.append(_estimate(pair))
+        flow, op = self.flows["candidate"], pair.candidate
+        may_be_a_result = op.phase == "forward" and not self._named
+        if may_be_a_result and all(map(flow.is_end, flow.parts(op.index))):
+            self._last_pairs.append(pair)
+
+    def _pair_behind(self, estimate: Estimate) -> SketchedPair:
+        row = Row(estimate.reference_index, estimate.candidate_index)
+        a, b = ops_in(row, *(flow.trace for flow in self.flows.values())).values()
+        return SketchedPair(a, b, row.same_code, self._tolerance, self._factors(a, b))
 
 
 def judge_sketches(
@@ -170,7 +166,7 @@ def judge_sketches(
     return SketchedOutcome(
         trace_lengths={side: len(flow.trace) for side, flow in walk.flows.items()},
         drift=drift,
-        estimates=tuple(map(_estimate, walk.differing)),
+        estimates=walk.differing,
         zoom=walk.zoom(rows),
         **walk.ledger.summary(),
     )

@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opdiff._align import Row, Rows
 from opdiff._capture.filters import Numbers
 from opdiff._findings import SIDES, Finding, Side
+from opdiff._judge.pairs import ops_in
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace.model import GRAPH_BUFFER
@@ -33,6 +34,25 @@ def _size(value: Value) -> int:
     for count in elements:
         size *= count
     return size
+
+
+class Doubt:
+    """Of the ops that were not replayed, the one of each line that came nearest to its bound."""
+
+    def __init__(self) -> None:
+        self._worst: dict[object, tuple[float, int, Row]] = {}
+        self._count = itertools.count()
+
+    def note(self, ops: Mapping[Side, Op], score: float) -> None:
+        reference, candidate = (ops[side].index if side in ops else None for side in SIDES)
+        entry = -score, next(self._count), Row(reference, candidate)
+        for side, op in ops.items():
+            line = side, op.name, op.site[-4:], op.phase
+            self._worst[line] = min(self._worst.get(line, entry), entry)
+
+    def rows(self) -> list[Row]:
+        """The nearest first."""
+        return list(dict.fromkeys(row for _, _, row in sorted(self._worst.values())))
 
 
 class _Side:
@@ -84,7 +104,7 @@ def plan_zoom(
     traces: Mapping[Side, Trace],
     rows: Rows,
     findings: Sequence[Finding],
-    scores: Mapping[Row, float],
+    doubtful: Sequence[Row],
 ) -> dict[Side, Zoom]:
     """The suspects, their neighbours, and then one op of each line that came near its bound."""
     sides = {side: _Side(trace) for side, trace in traces.items()}
@@ -92,10 +112,11 @@ def plan_zoom(
     wanted = [near[0] for near in suspects if near]
     needed = wanted[:1]
     wanted += itertools.chain.from_iterable(near[1:] for near in suspects)
-    wanted += _one_for_each_line(traces, sorted(scores, key=lambda row: -scores[row]))
+    wanted += doubtful
     is_news = False
     for row in wanted:
-        ops = {side: op for side, op in _ops_in(traces, row).items() if traits.role(op) != "read"}
+        in_row = ops_in(row, *traces.values())
+        ops = {side: op for side, op in in_row.items() if traits.role(op) != "read"}
         fits = all(sides[s].size + sides[s].cost(op) <= sides[s].budget for s, op in ops.items())
         has_room = len(sides["candidate"].chosen) < _MOST_OPS
         if row in needed or (fits and has_room):
@@ -104,11 +125,6 @@ def plan_zoom(
                 is_news |= any(value.is_sketched for value in _values(op))
     found = {name: side.zoom() for name, side in sides.items() if side.trace.level == "sketch"}
     return {name: zoom for name, zoom in found.items() if zoom.ops} if is_news else {}
-
-
-def _ops_in(traces: Mapping[Side, Trace], row: Row) -> dict[Side, Op]:
-    indices = zip(SIDES, (row.reference, row.candidate), strict=True)
-    return {side: traces[side][index] for side, index in indices if index is not None}
 
 
 def _around(rows: Rows, finding: Finding) -> list[Row]:
@@ -125,11 +141,3 @@ def _around(rows: Rows, finding: Finding) -> list[Row]:
 
 def _is_paired(row: Row) -> bool:
     return row.reference is not None and row.candidate is not None
-
-
-def _one_for_each_line(traces: Mapping[Side, Trace], rows: Iterable[Row]) -> list[Row]:
-    lines: dict[object, Row] = {}
-    for row in rows:
-        for side, op in _ops_in(traces, row).items():
-            lines.setdefault((side, op.name, op.site[-4:], op.phase), row)
-    return list(dict.fromkeys(lines.values()))

@@ -13,14 +13,14 @@ from opdiff import _findings
 from opdiff._errors import OpdiffError
 from opdiff._findings import Outcome
 from opdiff._findings.alignment import Alignment
-from opdiff._judge.sketched.verdicts import Estimate, SketchedOutcome
+from opdiff._judge.sketched.verdicts import SketchedOutcome
 
 Outcomes = dict[int, Outcome]
 _PIECE = 1 << 22  # the store refuses a value over 8 MiB
 _PATIENCE = datetime.timedelta(days=7)  # the launcher ends the job if a process dies
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*vars(_findings).values(), Estimate, SketchedOutcome)
+    for kind in (*vars(_findings).values(), SketchedOutcome)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 }
 
