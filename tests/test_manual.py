@@ -1,5 +1,6 @@
 """The commands and examples in the manual run, and print what it shows."""
 
+import os
 import re
 import runpy
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from distributed_support import torchrun
 from support import ROOT, command
 
 from opdiff._ops import registry
@@ -21,39 +23,62 @@ def outline(output):
     """Last digits, and so the ranking of close shares, vary with the CPU."""
     output = re.sub(r"\S*opdiff-\w+/", "", output)
     output = re.sub(r"(?m)^ +\d+%.*\n", "", output)
-    return re.sub(r"\d[\d.,e-]*", "0", output).split()
+    return " ".join(re.sub(r"\d[\d.,e-]*", "0", output).split())
 
 
-DEMO, EXAMPLE = blocks("README.md", "console")
+def commands(page):
+    """Each command on the page's own files, with the output that is shown, if any is."""
+    text = (ROOT / page).read_text()
+    for language, block in re.findall(r"```(console|sh)\n(.*?)```", text, re.DOTALL):
+        if language == "console":
+            yield from (entry.partition("\n")[::2] for entry in re.split(r"(?m)^\$ ", block)[1:])
+        elif "examples/" in block or "torchrun" in block:
+            yield from ((line, None) for line in block.splitlines())
+
+
+def run(line):
+    launcher, *words = shlex.split(line, comments=True)
+    return torchrun(words[2], *words[3:]) if launcher == "torchrun" else command(*words)
 
 
 @pytest.mark.parametrize(
-    "session", [DEMO, pytest.param(EXAMPLE, marks=pytest.mark.slow)], ids=["demo", "example"]
+    "page",
+    [
+        "README.md",
+        pytest.param(
+            "docs/compiled.md",
+            marks=pytest.mark.skipif(
+                not torch.__version__.startswith("2.13."), reason="it shows a bug of 2.13"
+            ),
+        ),
+        "docs/devices.md",
+        "docs/distributed.md",
+        "docs/scale.md",
+    ],
 )
-def test_readme_shows_real_output(session):
+def test_commands_print_what_the_page_shows(page, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
-    for entry in session.split("$ opdiff ")[1:]:
-        line, _, shown = entry.partition("\n")
-        done = command(*shlex.split(line))
-        assert (done.returncode, done.stderr) == (0, "")
-        assert outline(done.stdout) == outline(shown)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"), prepend=os.pathsep)
+    entries = list(commands(page))
+    assert len(entries) >= 4
+    for line, shown in entries:
+        done = run(line)
+        diverges = "DIVERGED" in done.stdout and line != "opdiff demo"
+        assert done.returncode == diverges, (line, done.stderr)
+        if shown:
+            pieces = (re.escape(outline(piece)) for piece in re.split(r"(?m)^\.\.\.$", shown))
+            assert re.fullmatch(".*".join(pieces), outline(done.stdout)), (line, done.stdout)
+        for advised in re.findall(r"(?m)^    (opdiff record .*)", done.stdout):
+            assert run(advised).returncode == 0
     for trace in Path().glob("*.h5"):
         trace.unlink()
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it shows a bug of 2.13")
-def test_the_compiler_bug_goes_from_symptom_to_reproducer():
-    shutil.copytree(ROOT / "examples", "examples")
-    for entry in "".join(blocks("docs/compiled.md", "console")).split("$ opdiff ")[1:]:
-        line, _, shown = entry.partition("\n")
-        assert outline(command(*shlex.split(line)).stdout) == outline(shown)
-
-
 @pytest.mark.parametrize(
-    "page", ["docs/comparing.md", "docs/custom-ops.md", "docs/passes.md", "docs/profiles.md"]
+    "page", ["comparing.md", "custom-ops.md", "passes.md", "profiles.md", "reports.md"]
 )
 def test_python_example_prints_what_the_page_shows(page, capsys):
+    page = f"docs/{page}"
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     try:
         runpy.run_path("example.py", run_name="__main__")
@@ -62,7 +87,14 @@ def test_python_example_prints_what_the_page_shows(page, capsys):
     assert capsys.readouterr().out == "".join(blocks(page, "text"))
 
 
-def test_links_lead_to_files():
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"

@@ -5,9 +5,6 @@ Set OPDIFF_TEST_NPU to a Python file that registers another simulated `npu`, to 
 
 import json
 import os
-import re
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -101,23 +98,3 @@ def test_the_gelu_fault_is_still_found_beside_synchronised_dropout(compared):
         ("aten.gelu", "kernel"),
         ("aten.gelu_backward", "kernel"),
     ]
-
-
-def outline(output):
-    """Last digits, and so the ranking of close shares, vary with the CPU."""
-    return re.sub(r"\d[\d.,e-]*", "0", re.sub(r"(?m)^ +\d+%.*\n", "", output)).split()
-
-
-@pytest.mark.slow
-def test_tutorial_shows_real_output(run_python):
-    shutil.copytree(ROOT / "examples", "examples")
-    sessions = re.findall(
-        r"```console\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.DOTALL
-    )
-    entries = "".join(sessions).split("$ opdiff ")[1:]
-    assert entries
-    for entry in entries:
-        line, _, shown = entry.partition("\n")
-        done = run_python("-m", "opdiff", *shlex.split(line))
-        assert (done.returncode, done.stderr) == (int("DIVERGED" in shown), "")
-        assert outline(done.stdout) == outline(shown)

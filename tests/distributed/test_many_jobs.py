@@ -1,18 +1,13 @@
 """More faults, options and ranks than the default run has time for."""
 
-import re
-import shlex
-import shutil
-
 import pytest
-from distributed_support import only_finding, recorded, single_process, torchrun
-from support import ROOT, assert_match, command
+from distributed_support import only_finding, recorded, single_process
+from support import assert_match
 
 import opdiff
 
 pytestmark = pytest.mark.slow
 STYLES = ["ddp", "fsdp", "tp"]
-NUMBER = r"\d[\d.,e-]*"
 ADAM = {"variant": "adam"}
 FAULTS = {
     "backward": ({"fault": "gelu_backward", **ADAM}, (1, 1, "aten.gelu_backward", "kernel")),
@@ -161,15 +156,3 @@ def test_more_ranks(tmp_path, ranks, styles):
             assert_match(opdiff.compare(reference, f"{style}-64"))
             report = opdiff.compare(reference, f"{style}-fault")
             assert only_finding(report) == (2, 1, "aten.gelu", "kernel")
-
-
-def test_the_manual_shows_real_output():
-    shutil.copytree(ROOT / "examples", "examples")
-    page = (ROOT / "docs/distributed.md").read_text()
-    for line in re.findall(r"(?m)^(?:\$ )?(?:torchrun|opdiff) .*", page):
-        launcher, *words = shlex.split(line.removeprefix("$ "))
-        done = torchrun(words[2], *words[3:]) if launcher == "torchrun" else command(*words)
-        assert done.returncode == ("compare good bad" in line), done.stderr
-        if line.startswith("$ opdiff"):
-            shown = page.partition(f"{line}\n")[2].partition("```")[0]
-            assert re.sub(NUMBER, "0", done.stdout).split() == re.sub(NUMBER, "0", shown).split()
