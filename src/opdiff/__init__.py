@@ -7,8 +7,8 @@ from opdiff._errors import OpdiffError, TraceError
 from opdiff._version import __version__
 
 if TYPE_CHECKING:
-    from opdiff._capture import Recording, record
     from opdiff._capture.bracketing import opaque
+    from opdiff._capture.recording import Recording, record
     from opdiff._findings import Finding
     from opdiff._golden.checking import golden
     from opdiff._ops.registry import register_op
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = {
     "Finding": "_findings",
     "Op": "_trace",
-    "Recording": "_capture",
+    "Recording": "_capture.recording",
     "Report": "_report",
     "Trace": "_trace",
     "check": "_report",
@@ -56,7 +56,7 @@ _HOMES = {
     "open": "_trace.reader",
     "profile_kernels": "_profile.kernels",
     "profile_memory": "_profile.memory",
-    "record": "_capture",
+    "record": "_capture.recording",
     "register_op": "_ops.registry",
     "run": "_run",
     "verify_pass": "_run.verifying",

@@ -74,6 +74,16 @@ def test_help_does_not_import_torch():
         assert "Usage: opdiff" in done.stdout
 
 
+def test_compare_does_not_import_dynamo(traces):
+    code = "import sys\nfrom opdiff._cli import main\n"
+    code += "try: main()\nfinally: assert 'torch._dynamo' not in sys.modules"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "compare", *traces], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "aten.tanh" in done.stdout
+
+
 def test_script_gets_its_arguments_and_keeps_its_exit_status(script):
     done = command("record", "-o", "out/é + 1.h5", script, "-o", "--help", "7")
     assert (done.returncode, done.stdout, done.stderr) == (7, "['-o', '--help', '7']\n", "")

@@ -1,5 +1,1 @@
-"""Turns a running program into a trace."""
-
-from opdiff._capture.recording import Recording, record
-
-__all__ = ["Recording", "record"]
+"""Turns a running program into a trace. Most of it imports Dynamo, which comparing does without."""
