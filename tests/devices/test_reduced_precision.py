@@ -7,11 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from devices.cuda_sequence import labelled_cuda
-from faults import noisy, one_element, scaled
+from faults import noisy, one_element, planted, scaled
 from support import assert_match, blamed, trace_of
 from torch.nn import functional as F
 
 import opdiff
+from opdiff._devices.environment import saturation_key
+from opdiff._judge import modes, rating
+from opdiff._judge.kernels import check_kernel
 
 SWITCH = 'torch.backends.cuda.matmul.fp32_precision = "ieee"'
 
@@ -114,6 +117,52 @@ def test_tf32_with_its_switch_off_is_a_fault():
     report = compared(product, cuda_kernel("mm", rounded(torch.round), precision="ieee"))
     assert blamed(report) == ("aten.mm", "kernel")
     assert "does not allow it" in " ".join(str(report).split())
+
+
+@pytest.fixture
+def replayed_sizes(monkeypatch):
+    """Makes a small tensor count as large, and lists the sizes that the modes then replay."""
+    for constant in ("_SCREENED", "_LARGEST_WHOLE", "_SLAB"):
+        monkeypatch.setattr(rating, constant, 4096)
+    sizes, replay = [], modes.replay
+
+    def watched(part, **options):
+        sizes.append(part.output_values[0].numel)
+        return replay(part, **options)
+
+    monkeypatch.setattr(modes, "replay", watched)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("spoil", "precision", "verdict", "note"),
+    [
+        (None, "tf32", "match", "run in TF32"),
+        (one_element(1e-3, at=0.9), "tf32", "diverged", "more than TF32 explains"),
+        (None, "ieee", "diverged", "does not allow it"),
+    ],
+)
+def test_tf32_of_a_large_matmul_is_judged_in_slabs(spoil, precision, verdict, note, replayed_sizes):
+    kernel = cuda_kernel("mm", rounded(torch.round), spoil, precision)
+    report = compared(lambda: torch.randn(128, 64) @ torch.randn(64, 192), kernel)
+    assert report.verdict == verdict
+    assert note in " ".join(str(report).split())
+    assert max(replayed_sizes) <= 4096
+
+
+@pytest.mark.parametrize("is_spoiled", [False, True])
+def test_saturation_of_a_large_tensor_is_judged_in_slabs(is_spoiled, replayed_sizes):
+    def saturate(result):
+        result.nan_to_num_()
+        result[100, 7] += 1000 * is_spoiled
+
+    x = torch.ones(128, 128).index_fill(0, torch.tensor([3, 120]), 300).half()
+    with opdiff.open(trace_of(lambda: x * x, fault=planted("mul.Tensor", saturate))) as trace:
+        (op,) = trace
+        assert check_kernel("candidate", op, {}).is_wrong
+        check = check_kernel("candidate", op, {saturation_key("cpu"): True})
+    assert check.is_wrong == is_spoiled
+    assert max(replayed_sizes) <= 4096
 
 
 def test_bfloat16_operands_are_not_tf32():

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ from torch import Tensor
 from opdiff._devices.environment import saturation_key
 from opdiff._devices.switches import SWITCHES
 from opdiff._judge.metrics import differences, norm
-from opdiff._judge.rating import judge_op, judge_part
-from opdiff._judge.replay import TOO_LARGE, CannotReplay, Part, obstacle, parts_of, replay
+from opdiff._judge.rating import judge_op, judge_part, slabs_of
+from opdiff._judge.replay import CannotReplay, Part, parts_of, replay
 from opdiff._judge.scoring import Judgement
 from opdiff._ops import traits
 from opdiff._ops.products import PRODUCTS, Product
@@ -51,24 +51,54 @@ class _Fit(NamedTuple):
 
 def review(op: Op, judgement: Judgement, environment: Mapping[str, Any]) -> Review:
     """A second look at an op that is wrong by IEEE arithmetic. Raises `CannotReplay`."""
-    device = op.output_values[0].device.partition(":")[0]
-    found, product = Review(judgement), PRODUCTS.get(op.name)
-    if obstacle(op) == TOO_LARGE:  # it was judged in slabs, and the modes need it whole
-        switch = SWITCHES.get((device, product.kind)) if product else None
-        if environment.get(saturation_key(device)) or (switch and switch.mode_in(environment)):
-            raise CannotReplay(TOO_LARGE)
-        return found
-    if environment.get(saturation_key(device)) is True and (plain := _unsaturated(op)) is not op:
+    parts = [part for part in parts_of(op) if part.outputs]
+    if not any(map(slabs_of, parts)):
+        return _review(op, judgement, environment)
+    device = _device(op)
+    switch = SWITCHES.get((device, PRODUCTS[op.name].kind)) if op.name in PRODUCTS else None
+    if environment.get(saturation_key(device)) or (switch and switch.mode_in(environment)):
+        found = _reviews_of_slabs(parts, environment)
+        return max(found, key=lambda each: each.judgement.score, default=Review(judgement))
+    # No mode can excuse it, and the worst slab is enough to say what the error looks like.
+    part = judgement.slab.part if judgement.slab else judgement.part
+    return Review(judgement, _review(part.op, judgement, environment, part).note if part else "")
+
+
+def _device(op: Op) -> str:
+    return op.output_values[0].device.partition(":")[0]
+
+
+def _reviews_of_slabs(parts: list[Part], environment: Mapping[str, Any]) -> Iterator[Review]:
+    """Of each that is wrong."""
+    for whole in parts:
+        for slab in slabs_of(whole) or (None,):
+            part = slab.part if slab else whole
+            if (first := judge_part(part)).is_wrong:
+                second, note = _review(part.op, first, environment, part)
+                yield Review(dataclasses.replace(second, part=whole, slab=slab), note)
+
+
+def _review(
+    op: Op, judgement: Judgement, environment: Mapping[str, Any], only: Part | None = None
+) -> Review:
+    """Of the whole op, or `only` of one slab or member."""
+
+    def judge(other: Op) -> Judgement:
+        return judge_part(dataclasses.replace(only, op=other)) if only else judge_op(other)
+
+    device, found, product = _device(op), Review(judgement), PRODUCTS.get(op.name)
+    saturates = environment.get(saturation_key(device)) is True
+    if saturates and (plain := _unsaturated(op, [only] if only else parts_of(op))) is not op:
         note = (
             f"On {device}, overflow saturates: infinities become the largest number, and NaNs "
             "zero. Chips that can do otherwise do so with INF_NAN_MODE_ENABLE=1."
         )
-        op, found = plain, Review(judge_op(plain), note)
+        op, found = plain, Review(judge(plain), note)
     if device == "npu" and found.judgement.is_wrong and _is_tanh_gelu(op):
         return Review(found.judgement, _TANH_GELU)
     if found.judgement.is_wrong and product and (device, product.kind) in SWITCHES:
         with contextlib.suppress(CannotReplay):  # the first judgement then stands
-            return _review_product(op, product, device, environment) or found
+            return _review_product(op, product, environment, only and only.whole) or found
     return found
 
 
@@ -92,10 +122,10 @@ def _with_elements(value: Value, compute: Callable[[], Tensor]) -> Value:
     )
 
 
-def _unsaturated(op: Op) -> Op:
+def _unsaturated(op: Op, parts: list[Part]) -> Op:
     """With an infinity or NaN put back wherever the op gave what saturation makes of one."""
     outputs = list(op.output_values)
-    for part in parts_of(op):
+    for part in parts:
         for at, exact in replay(part, wide=not traits.is_exact(op)).items():
             value = op.output_values[at]
             if not value.dtype.is_floating_point or exact.shape != value.shape:
@@ -128,8 +158,9 @@ def _with_short_operands(op: Op, operands: list[int], bits: int, rule: str) -> O
 
 
 def _review_product(
-    op: Op, product: Product, device: str, environment: Mapping[str, Any]
+    op: Op, product: Product, environment: Mapping[str, Any], whole: Part | None
 ) -> Review | None:
+    device = _device(op)
     operands = [at for name in product.operands for at in positions(op.arguments.get(name))]
     if any(op.input_values[at].dtype != torch.float32 for at in operands):
         return None
@@ -143,7 +174,8 @@ def _review_product(
     ]
     may_transform = product.kind == "conv" and allowed is not None
     # One output may use the mode and another not, as a bias's gradient does not.
-    judged = (_judge_output(op, at, variants, may_transform) for at in traits.result_outputs(op))
+    outputs = (Part(op, None, (at,), whole=whole) for at in traits.result_outputs(op))
+    judged = (_judge_output(output, variants, may_transform) for output in outputs)
     worst = max(judged, key=lambda judgement: judgement.score)
     what = f"On {device}, float32 {'matmuls' if product.kind == 'matmul' else 'convolutions'}"
     if not allowed:
@@ -160,14 +192,15 @@ def _review_product(
     )
 
 
-def _judge_output(op: Op, position: int, variants: list[Op], may_transform: bool) -> Judgement:
-    plain = judge_part(Part(op, None, (position,)))
+def _judge_output(output: Part, variants: list[Op], may_transform: bool) -> Judgement:
+    op, (position,) = output.op, output.outputs
+    plain = judge_part(output)
     if not plain.is_wrong or plain.exact is None:
         return plain
     exact, _, error = differences(plain.exact, op.output_values[position].peek())
     fits = []
     for variant in variants:
-        part = Part(variant, None, (position,))
+        part = dataclasses.replace(output, op=variant)
         change = differences(plain.exact, replay(part)[position])[2]
         slope = float((error * change).sum()) / max(norm(change) ** 2, 1e-300)
         fits.append(_Fit(part, norm(error - change), slope, norm(change)))

@@ -41,7 +41,7 @@ from opdiff._judge.scoring import (
     sums_of,
     total,
 )
-from opdiff._judge.slabs import Cut, cut_of
+from opdiff._judge.slabs import Cut, Slab, cut_of
 from opdiff._judge.wording import number, percent
 from opdiff._ops import dropout, replayable, traits
 from opdiff._ops.choices import picked
@@ -78,9 +78,19 @@ def _worst(judged: Iterable[Judgement]) -> Judgement:
     return max(judged, key=lambda judgement: judgement.score, default=_FLAWLESS)
 
 
+def _size(part: Part) -> int:
+    return max(value.numel for value in (*part.inputs, *part.output_values))
+
+
+def slabs_of(part: Part) -> list[Slab]:
+    """Those that a replay works in: none, if it takes the part whole."""
+    cut = cut_of(part) if _size(part) > _LARGEST_WHOLE else None
+    return list(cut.slabs(_SLAB)) if cut else []
+
+
 def _judge_by_size(part: Part) -> Judgement:
     """A screen can only clear an op. Blame always comes from a replay."""
-    size = max(value.numel for value in (*part.inputs, *part.output_values))
+    size = _size(part)
     if size <= _SCREENED // 4 or (cut := cut_of(part)) is None:
         return judge_part(part)
     registration = traits.registration(part.op)
