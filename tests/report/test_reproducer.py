@@ -361,6 +361,16 @@ def test_an_argument_script_makes_both_calls():
     assert run_script() == 0
 
 
+def test_an_argument_script_shows_the_output_that_the_argument_changes():
+    def step(beta):
+        weight = nn.Parameter(torch.zeros(64))
+        weight.grad = torch.ones(64)
+        torch.optim.Adam([weight], betas=(0.5, beta), eps=0, fused=True).step()
+
+    write_reproducer(trace_of(step, 0.75), trace_of(step, 0.9375), "repro.py")
+    assert run_script() == 1
+
+
 def test_an_input_script_holds_both_tensors(capsys):
     layer, x = nn.Linear(4, 4), randn(2, 4)
     layer.bias.data[2] = 0.5

@@ -1,13 +1,14 @@
 """The script for each cause of a divergence, or the reason why there is none."""
 
 import dataclasses
+import math
 
 import torch
 
 from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES
 from opdiff._judge.constants import same_data
-from opdiff._judge.metrics import Tolerance
+from opdiff._judge.metrics import Tolerance, value_gap
 from opdiff._judge.pairs import Pair, ValuePair
 from opdiff._judge.rating import judge_op
 from opdiff._judge.replay import is_formula
@@ -123,9 +124,8 @@ def _argument(culprit: Culprit) -> Script:
     if pair is None or not pair.all_outputs or not all(map(_is_callable, pair.ops)):
         raise _nothing(culprit, "the op is not wrong, it is only given another argument")
     reference, candidate = pair.ops
-    places = [
-        op.output_values.index(v) for op, v in zip(pair.ops, pair.all_outputs[0], strict=True)
-    ]
+    shown = max(pair.all_outputs, key=_distance)  # a momentum changes only the running statistics
+    places = [op.output_values.index(value) for op, value in zip(pair.ops, shown, strict=True)]
     script = Script(device_of(candidate))
     # With the same tensors on both sides, any difference comes from the argument alone.
     name = culprit.finding.details["argument"]
@@ -140,12 +140,18 @@ def _argument(culprit: Culprit) -> Script:
     ]
     script.define_call("run_reference", reference, places[0], "" if shares_inputs else "reference_")
     script.define_call("run_candidate", candidate, places[1])
-    script.define_test(criteria.unequal(), common_dtype(*(v.dtype for v in pair.all_outputs[0])))
+    script.define_test(criteria.unequal(), common_dtype(*(v.dtype for v in shown)))
     script.require_device()
     script.steps.append(
         'sys.exit(1 if differs("candidate", run_candidate(), run_reference()) else 0)'
     )
     return script
+
+
+def _distance(values: ValuePair) -> float:
+    if any(value.skipped for value in values):
+        return -1
+    return value_gap(*values) if values[0].shape == values[1].shape else math.inf
 
 
 def _input(culprit: Culprit) -> Script:
