@@ -11,6 +11,7 @@ from faults import noisy, one_element, planted, scaled, swapped_rows
 from sketch_support import Block, build, by_hand, fused, last_bits, record, scaled_early, step
 from support import assert_match, blamed, call_cli, line_of
 from torch import nn
+from torch.nn import functional as F
 
 import opdiff
 
@@ -207,6 +208,27 @@ def test_training_drifts_without_an_alarm_and_a_late_fault_is_found(level):
     late = record(level, train, True, fault=planted("tanh", scaled(0.01), call=3))
     culprit = opdiff.compare(left, late).culprit
     assert (culprit.op, culprit.step) == ("aten.tanh", 3)
+
+
+@mostly_sketches
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_errors_that_adam_lines_up_with_the_gradient_are_no_alarm(kind, level):
+    """A feature that is the same for both classes has a gradient of pure rounding noise."""
+
+    def train(dtype):
+        x, direction = torch.randn(4, 256, 1).to(dtype), torch.randn(1024, 1).to(dtype)
+        x[:, :8] = x[0, :8] * (1 + 1e-7 * torch.randn(4, 8, 1).to(dtype))
+        weight = nn.Parameter(torch.randn(1024, 256, 1).div(16).to(dtype))
+        labels = torch.tensor([0.3, 0.7, -0.1, -0.9], dtype=torch.float64).to(dtype).view(4, 1, 1)
+        optimizer = torch.optim.Adam([weight], lr=1e-5)
+        for _ in range(2):
+            leaf = x.clone().requires_grad_()
+            out = F.conv1d(leaf, weight) if kind == "convolution" else weight[..., 0] @ leaf
+            out.backward(labels * direction)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_match(compare_programs(level, train, torch.float64, torch.float32))
 
 
 @both_levels

@@ -12,7 +12,7 @@ from opdiff._ops import replayable, tables
 from opdiff._ops.numbers import is_inexact
 from opdiff._ops.references import FORMULAS
 from opdiff._ops.registry import REGISTERED, Registration
-from opdiff._trace import Op, Value
+from opdiff._trace import Op, Trace, Value
 from opdiff._trace.arguments import Slot, leaves, positions
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS
 
@@ -98,6 +98,16 @@ def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
             and (name == "out" or (overwrites and op.input_values[position].state != "initialised"))
         )
     }
+
+
+def origin(trace: Trace, value: Value) -> Value:
+    """The value before any casts and copies."""
+    while value.writer is not None and role(writer := trace[value.writer]) == "move":
+        sources = list(read_inputs(writer).values())
+        if len(sources) != 1:
+            break
+        value = sources[0]
+    return value
 
 
 def sources_of(op: Op, output: Value) -> list[Value]:

@@ -137,7 +137,31 @@ def _absolute_error(
         width = query.shape[-1] if query.shape else 1
         scale = part.op.arguments.get("scale") or width**-0.5
         gain += abs(scale) * math.sqrt(width) * rms_of(trace, query) * rms_of(trace, key)
+    relative += _lined_up_error(trace, part.op, inputs, output)
     return relative * gain * max(size, _size_of_terms(trace, part, name, inputs, output))
+
+
+def _lined_up_error(trace: Trace, op: Op, inputs: list[_Input], output: Value) -> float:
+    """An optimizer moves a weight along its gradient, so the weight's error may not average out.
+
+    At worst it grows with the number of terms, not with its root. The margin brings it to that.
+    """
+    product = PRODUCTS.get(op.name)
+    if product is None or output is not op.output_values[0]:
+        return 0.0
+    found = 0.0
+    for value, _, error in inputs:
+        if (excess := error - unit(value.dtype)) <= 0 or len(value.shape) < 2:
+            continue
+        weight = traits.origin(trace, value)
+        if weight.label or (
+            weight.writer is not None and trace[weight.writer].phase == "optimizer"
+        ):
+            terms = traits.terms_summed(op, output)
+            if product.kind == "conv":
+                terms = value.numel // min(value.shape[:2])
+            found += excess * math.sqrt(terms) / 4
+    return found
 
 
 def _step_error(part: Part, name: str, inputs: list[_Input]) -> float:

@@ -20,6 +20,7 @@ from opdiff._judge.pairs import Pair
 from opdiff._judge.replay import CannotReplay, Part, obstacle, parts_of, replay
 from opdiff._judge.slabs import Slab, cut_of
 from opdiff._judge.wording import other
+from opdiff._ops.numbers import as_comparable
 from opdiff._report.page.pictures import Picture, Piece
 from opdiff._report.reproducer.culprit import Culprit
 from opdiff._trace import Op, Trace
@@ -149,7 +150,7 @@ def _against_eager(finding: Finding, trace: Trace, op: Op) -> Evidence | None:
             continue
         wanted, got, index = twin.peek(), seen.peek().reshape(twin.shape), metrics.worst_index
         if len(index) == got.dim() and all(map(int.__lt__, index, got.shape)):
-            values = (str(tensor[index].item()) for tensor in (wanted, got))
+            values = (str(as_comparable(tensor[index]).item()) for tensor in (wanted, got))
             if tuple(values) == (str(metrics.worst_reference), str(metrics.worst_candidate)):
                 buffer = record.arguments.get("name")
                 what = f"Buffer {buffer}" if buffer else "An output of the graph"

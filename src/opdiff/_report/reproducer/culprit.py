@@ -10,7 +10,7 @@ from opdiff._judge.metrics import Tolerance
 from opdiff._judge.pairs import Pair, ValuePair
 from opdiff._judge.wording import other
 from opdiff._ops import traits
-from opdiff._trace import Op, Trace, Value
+from opdiff._trace import Op, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,8 @@ class Culprit:
         label = self.finding.details.get("tensor")
         for values in self._input_pairs(pair, label):
             reference, candidate = (
-                _origin(self.traces[side], value) for side, value in zip(SIDES, values, strict=True)
+                traits.origin(self.traces[side], value)
+                for side, value in zip(SIDES, values, strict=True)
             )
             is_outside = reference.writer is None and candidate.writer is None
             is_stored = not (reference.skipped or candidate.skipped)
@@ -59,7 +60,7 @@ class Culprit:
             yield from pair.inputs
         # Where the sides run different ops, only a name or a shape says which tensors correspond.
         side = self.finding.side
-        for mine in (_origin(self.trace, value) for value in self.op.input_values):
+        for mine in (traits.origin(self.trace, value) for value in self.op.input_values):
             if mine.writer is None and mine.label == (label or ""):
                 values = (value for op in self.traces[other(side)] for value in op.input_values)
                 alike = (
@@ -70,13 +71,3 @@ class Culprit:
                 )
                 if theirs := next(alike, None):
                     yield (theirs, mine) if side == "candidate" else (mine, theirs)
-
-
-def _origin(trace: Trace, value: Value) -> Value:
-    """The value before any casts and copies."""
-    while value.writer is not None and traits.role(trace[value.writer]) == "move":
-        sources = list(traits.read_inputs(trace[value.writer]).values())
-        if len(sources) != 1:
-            break
-        value = sources[0]
-    return value
