@@ -174,6 +174,8 @@ def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
         dtype = part.output_values[0].dtype
         bound["dtype"] = wide_dtype(dtype) if wide else dtype
     overrides = {"pin_memory": None, "half_to_float": False} if wide else {"pin_memory": None}
+    if forged := [name for name in overrides if positions(part.arguments.get(name))]:
+        raise CannotReplay(f"a tensor given as `{forged[0]}`")
     return bound | {name: item for name, item in overrides.items() if name in bound}
 
 
