@@ -42,6 +42,33 @@ def test_sum_that_stalls_in_a_loop_of_a_plain_script():
     assert report.culprit.details["how"] == "stalled sum"
 
 
+def clamped_in_float16(x, limit=65504.0):
+    tripled = x * 3
+    hidden = x + tripled
+    if x.dtype == torch.float16:
+        bound = torch.where(torch.isinf(hidden).any(), limit - 1000, limit)
+        hidden = torch.clamp(hidden, -bound, bound)
+    return hidden / 1000
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("large", "line"), [([21000], "hidden = x"), ([21000, 30000], "tripled =")]
+)
+def test_clamp_that_catches_an_overflow_blames_the_first_op_to_overflow(order, large, line):
+    x = (torch.randn(4, 16) * 2000).half()
+    x[:, : len(large)] = torch.tensor(large)
+    report = compare_runs(clamped_in_float16, *(x.float(), x)[::order])
+    assert [(f.cause, f.details["how"]) for f in report.findings] == [("precision", "overflow")]
+    assert report.culprit.source.line == line_of(clamped_in_float16, line)
+
+
+def test_clamp_that_changes_values_in_range_is_a_change_of_structure():
+    x = (torch.randn(4, 16) * 2000).half()
+    report = compare_runs(lambda x: clamped_in_float16(x, 3000.0), x.float(), x)
+    assert report.culprit.cause == "structure"
+
+
 def test_cancellation_blames_the_op_that_lost_the_digits():
     def variance(x):
         mean_square = (x * x).mean(-1)

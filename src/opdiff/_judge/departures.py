@@ -10,7 +10,7 @@ import torch
 
 from opdiff._align import Rows
 from opdiff._findings import SIDES, Finding, Side
-from opdiff._judge import explanations
+from opdiff._judge import explanations, guards
 from opdiff._judge.blaming import Blaming
 from opdiff._judge.constants import ArgumentDifference, allowed_drift, same_data
 from opdiff._judge.dataflow import Dataflow
@@ -150,7 +150,7 @@ class Departures(Blaming):
             return False  # after a fault, values no longer tell which unnamed result is which
         if not suspects:
             found = explanations.region(self.anchors, region, [exits], None, [], self.cleared, what)
-            suspects = [Suspect(self._sharpened(found, region))]
+            suspects = [Suspect(self._sharpened(found, region, [exits]))]
         self._convict(suspects[0], None)
         return False
 
@@ -217,16 +217,19 @@ class Departures(Blaming):
             return None
         own = arguments if _are_close(links, rounding + 2 * self.drift) else []
         finding = explanations.region(self.anchors, region, exits, pair, own, self.cleared, "")
-        suspect = Suspect(self._sharpened(finding, region), region.apart, pair.gap)
+        suspect = Suspect(self._sharpened(finding, region, exits), region.apart, pair.gap)
         is_certain = finding.cause == "random" or (own and pair.same_code and not pair.other_shape)
         if is_certain or self._is_end(pair):
             self._convict(suspect, pair)
         return suspect
 
-    def _sharpened(self, finding: Finding, region: Region) -> Finding:
-        is_vague = finding.cause == "structure" and not region.as_recorded
-        twins = blame_twins(region, self.drift, self.lineage.inherited) if is_vague else None
-        return twins or finding
+    def _sharpened(self, finding: Finding, region: Region, exits: list[ValuePair]) -> Finding:
+        if finding.cause != "structure" or region.as_recorded:
+            return finding
+        too_large = guards.out_of_range(self.anchors, region, exits)
+        op = self.flows[finding.side].trace[finding.index]
+        overflow = guards.overflow_behind(self.anchors, too_large, op)
+        return overflow or blame_twins(region, self.drift, self.lineage.inherited) or finding
 
     @staticmethod
     def _exits(pair: Pair, links: list[ValuePair]) -> list[ValuePair]:
@@ -252,6 +255,8 @@ class Departures(Blaming):
         is_blind = region.apart == math.inf
         if (is_blind or region.as_recorded) and self.lineage.inherits(inputs):
             return False
+        if self.lineage.inherits(inputs) and guards.out_of_range(self.anchors, region, exits):
+            return False  # the narrower side has lost these values already
         # A near tie may send a token to another expert. The results will tell if that matters.
         is_flipped = is_blind and self.lineage.flipped.reaches(inputs)
         return not (is_flipped or self.lineage.rerouted.reaches(inputs))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from opdiff._align import Rows
 from opdiff._findings import SIDES, Side
@@ -165,7 +166,16 @@ def collect(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
     return region
 
 
-def examine(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
+class StandIn(NamedTuple):
+    """What both sides are rerun from, in place of a pair of entering values."""
+
+    values: ValuePair
+    tensor: Tensor
+
+
+def examine(
+    anchors: Anchors, exits: Sequence[ValuePair], stand_ins: Sequence[StandIn] = ()
+) -> Region:
     region = collect(anchors, exits)
     if any(a.numel != b.numel for a, b in exits):
         region.agrees = False
@@ -173,8 +183,12 @@ def examine(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
         return region
     reference_exits, candidate_exits = zip(*exits, strict=True)
     reference = Rerun(unscaled=True)
+    for (value, _), tensor in stand_ins:
+        reference.substitute(value, tensor)
+    starts = [(b, a.peek()) for a, b in entering(anchors, region, candidate_exits)]
+    starts += [(b, tensor) for (_, b), tensor in stand_ins]
     left = reference.run(region.parts["reference"], reference_exits)
-    candidate = _from_the_references_values(anchors, region, candidate_exits, noise=0.0)
+    candidate = _rerun_from(starts, noise=0.0)
     right = candidate.run(region.parts["candidate"], candidate_exits)
     region.as_recorded = [("reference", op) for op in reference.as_recorded]
     region.as_recorded += [("candidate", op) for op in candidate.as_recorded]
@@ -197,7 +211,7 @@ def examine(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
         if relative > 4 * rounding and apart >= 0.3 * observed:
             suspects.append((place, apart))
     if suspects:  # constants that were rounded before the recording may be amplified
-        noisy = _from_the_references_values(anchors, region, candidate_exits, noise=2 * rounding)
+        noisy = _rerun_from(starts, noise=2 * rounding)
         probes = noisy.run(region.parts["candidate"], candidate_exits)
         noise = [norm(differences(y, probe)[2]) for y, probe in zip(right, probes, strict=True)]
         suspects = [
@@ -207,12 +221,15 @@ def examine(anchors: Anchors, exits: Sequence[ValuePair]) -> Region:
     return region
 
 
-def _from_the_references_values(
-    anchors: Anchors, region: Region, exits: Sequence[Value], noise: float
-) -> Rerun:
+def entering(anchors: Anchors, region: Region, exits: Sequence[Value]) -> list[ValuePair]:
+    """The anchored values that the candidate's side starts from. `exits` are the candidate's."""
+    read = [value for part in region.parts["candidate"] for value in part.dependencies]
+    distinct = {value.version: value for value in (*read, *exits)}.values()
+    return [values for value in distinct for values in anchors.twins(value)]
+
+
+def _rerun_from(starts: list[tuple[Value, Tensor]], noise: float) -> Rerun:
     rerun = Rerun(noise=noise, unscaled=True)
-    entering = [value for part in region.parts["candidate"] for value in part.dependencies]
-    for value in {value.version: value for value in (*entering, *exits)}.values():
-        for reference, candidate in anchors.twins(value):
-            rerun.substitute(candidate, reference.peek())
+    for value, tensor in starts:
+        rerun.substitute(value, tensor)
     return rerun

@@ -127,6 +127,18 @@ def rounding(
     return Finding.at(part.op, side, "precision", message, details=details)
 
 
+def caught_overflow(side: Side, part: Part, guard: Op) -> Finding | None:
+    """If the op overflows. `guard` begins the code that one side runs to deal with that."""
+    symptom = _symptom_of(part, [], 1)
+    if symptom.how != "overflow":
+        return None
+    message = (
+        f"The op rounds correctly, but its rounding does harm (overflow): {symptom.evidence}. "
+        f"The code at {guard.source} catches the infinity, but cannot restore the value."
+    )
+    return Finding.at(part.op, side, "precision", message, details={"how": "overflow"})
+
+
 def cast_input(
     side: Side, op: Op, narrow: Value, wide: Value, result: ResultPair, own: float
 ) -> Finding:
