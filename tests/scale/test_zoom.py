@@ -1,3 +1,4 @@
+import functools
 import shlex
 import textwrap
 from pathlib import Path
@@ -73,6 +74,33 @@ def test_a_clean_pair_still_matches_with_some_ops_stored():
     )
     assert_match(first)
     assert_match(second)
+
+
+def test_a_finding_that_zooming_cannot_settle_asks_for_no_second_zoom(monkeypatch):
+    monkeypatch.setattr("opdiff._judge.sketched.zooming._SMALLEST_BUDGET", 1 << 23)
+
+    def program(name, activation, dtype, **options):
+        torch.manual_seed(0)
+        x, *weights = (torch.randn(3, 64, 64) / 8).to(dtype)
+        with opdiff.record(name, overwrite=True, **options):
+            for _ in range(40):
+                x = (x @ weights[0]).tanh() * 2
+            (activation(x) @ weights[1]).sum()
+        return name
+
+    first, second, _ = zoomed(
+        functools.partial(program, "a.h5", torch.exp, torch.float64),
+        functools.partial(program, "b.h5", torch.sin, torch.float32),
+    )
+    assert first.culprit.cause == second.culprit.cause == "structure"
+    assert "To replay" in str(first) and "To replay" not in str(second)
+
+
+def test_advice_to_replace_a_zoomed_trace_says_to_overwrite_it():
+    paths = trace(**DEEP, level="sketch"), trace(torch.bfloat16, **DEEP, level="sketch")
+    assert "overwrite" not in str(opdiff.compare(*paths))
+    paths[0].rename("a.zoom.h5")
+    assert str(opdiff.compare("a.zoom.h5", paths[1])).count("overwrite=True") == 1
 
 
 def test_a_window_stores_what_earlier_ops_only_sketched_and_what_it_writes_in_part():

@@ -30,11 +30,13 @@ def zoom_advice(outcome: SketchedOutcome, traces: Mapping[Side, Path]) -> list[s
     lines = [f"  To {aim}, record them in full (about {size} a side), and compare again:"]
     for side, zoom in outcome.zoom.items():
         name = f"{traces[side].stem.removesuffix('.zoom')}.zoom.h5"
-        lines.append(printable(f"    {_command(zoom, name)}  # the {side}"))
+        command = _command(zoom, name, overwrite=name == traces[side].name)
+        lines.append(printable(f"    {command}  # the {side}"))
     return lines
 
 
-def _command(zoom: Zoom, name: str) -> str:
+def _command(zoom: Zoom, name: str, *, overwrite: bool) -> str:
     if zoom.command is None:
-        return f"opdiff.record({name!r}, zoom={zoom.ops!r})"
-    return shlex.join(["opdiff", "record", "-o", name, "--zoom", zoom.ops, *zoom.command])
+        return f"opdiff.record({name!r}, zoom={zoom.ops!r}{', overwrite=True' * overwrite})"
+    options = ["-o", name, *["--overwrite"] * overwrite, "--zoom", zoom.ops]
+    return shlex.join(["opdiff", "record", *options, *zoom.command])

@@ -112,9 +112,11 @@ def plan_zoom(
     wanted = [near[0] for near in suspects if near]
     needed = wanted[:1]
     wanted += itertools.chain.from_iterable(near[1:] for near in suspects)
-    wanted += doubtful
+    # There are always more doubtful ops, so once a finding has had its zoom they ask for no other.
+    has_zoomed = any(t.level == "sketch" and t.holds_large_tensors for t in traces.values())
+    worth_a_pass = set(wanted if findings and has_zoomed else [*wanted, *doubtful])
     is_news = False
-    for row in wanted:
+    for row in (*wanted, *doubtful):
         in_row = ops_in(row, *traces.values())
         ops = {side: op for side, op in in_row.items() if traits.role(op) != "read"}
         fits = all(sides[s].size + sides[s].cost(op) <= sides[s].budget for s, op in ops.items())
@@ -122,7 +124,7 @@ def plan_zoom(
         if row in needed or (fits and has_room):
             for side, op in ops.items():
                 sides[side].add(op)
-                is_news |= any(value.is_sketched for value in _values(op))
+                is_news |= row in worth_a_pass and any(value.is_sketched for value in _values(op))
     found = {name: side.zoom() for name, side in sides.items() if side.trace.level == "sketch"}
     return {name: zoom for name, zoom in found.items() if zoom.ops} if is_news else {}
 
