@@ -86,7 +86,9 @@ def _effect(side: Side, result: ResultPair, own: float) -> str:
         if own < 10
         else f"off by {number(own)} times its size"
     )
-    return f"That leaves the {side}'s {result.name} {extent}."
+    is_by_row = result.kind != "gradient" and own < math.inf and len(result.values[0].shape) > 1
+    where = " in its worst row" * is_by_row
+    return f"That leaves the {side}'s {result.name} {extent}{where}."
 
 
 def _symptom_of(part: Part, flipped: list[Op], repeats: int) -> _Symptom:
