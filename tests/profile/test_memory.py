@@ -4,6 +4,7 @@ import json
 import runpy
 import time
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -275,3 +276,11 @@ def test_two_targets_stand_side_by_side_and_run_copies():
     assert [side["totals"]["activation_bytes"] for side in (first, second)] == [ROW, ROW // 2]
     assert "Parameters 1" in str(profile) and "2: cpu+bf16" in str(profile)
     assert model[0].weight.dtype == torch.float32
+
+
+def test_the_table_stays_aligned_in_any_script_and_shows_no_small_size_as_zero():
+    model = nn.Sequential(OrderedDict({"编码器": nn.Linear(2, 2), "head": nn.Linear(2, 2)}))
+    lines = str(opdiff.profile_memory(model, torch.ones(2))).splitlines()
+    wide, narrow = (line for line in lines if "Linear" in line)
+    assert wide.index("Linear") + len("编码器") == narrow.index("Linear")
+    assert narrow.split()[2] == "<0.001"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opdiff._profile.results import Kernels, Memory, ModuleRow
-from opdiff._report.text import counted, paragraph, printable
+from opdiff._report.text import aligned, counted, paragraph, printable
 
 _LONGEST_NAME = 72
 _MOST_SHAPES = 2
@@ -12,7 +12,10 @@ Column = tuple[str, Callable[[Any], str]]
 
 
 def _mib(size: int | None) -> str:
-    return "-" if size is None else f"{size / 2**20:.3f}"
+    if size is None:
+        return "-"
+    shown = f"{size / 2**20:.3f}"
+    return "<0.001" if size and shown == "0.000" else shown
 
 
 def _ms(seconds: float) -> str:
@@ -97,16 +100,10 @@ def _grid(
     after: list[str],
 ) -> list[str]:
     """Text to the left and right, and between them each figure for each side."""
-    grid = [_aligned(cells, str.ljust) for cells in zip(*before, strict=True)]
+    grid = [aligned(cells) for cells in zip(*before, strict=True)]
     for title, show in columns:
         for number, side in enumerate(sides, 1):
             heading = title if len(sides) == 1 else f"{title} 1" if number == 1 else "2"
             cells = [show(side[name]) if name in side else "-" for name in names]
-            grid.append(_aligned([heading, *cells], str.rjust))
+            grid.append(aligned([heading, *cells], right=True))
     return ["", *("  ".join(line).rstrip() for line in zip(*grid, after, strict=True))]
-
-
-def _aligned(cells: Sequence[str], pad: Callable[[str, int], str]) -> list[str]:
-    shown = [printable(cell) for cell in cells]
-    width = max(map(len, shown))
-    return [pad(cell, width) for cell in shown]
