@@ -1,5 +1,6 @@
 import ast
 import contextlib
+import io
 import math
 import re
 import runpy
@@ -447,6 +448,16 @@ def test_text_from_a_trace_stays_text(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert printed.count("SystemExit(7)") == 4
     assert "\x1b" not in printed
+
+
+def test_a_script_prints_other_writing_systems_to_an_ascii_terminal(monkeypatch):
+    model = nn.Sequential()
+    model.add_module("激活", nn.GELU())
+    write_reproducer(*faulty_pair("gelu", scaled(1e-3), model, randn(8, 8)), "repro.py")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run_script() == 0
+    terminal.flush()
+    assert rb"\u6fc0\u6d3b" in terminal.buffer.getvalue()
 
 
 def test_a_hostile_device_name_stays_text(monkeypatch):

@@ -28,6 +28,13 @@ from opdiff._trace.arguments import Device, Slot, Unrecorded, positions
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_INTRO = [
+    'if hasattr(sys.stdout, "reconfigure"):',
+    '    sys.stdout.reconfigure(errors="backslashreplace")',
+    "for topic, text in ABOUT.items():",
+    '    print(f"{topic}: {text}")',
+    "print()",
+]
 _LOAD = '''\
 def load(name, dtype, shape, strides, offset=0, device=device):
     """A tensor with its recorded layout. Dtypes that numpy lacks are stored as their bits."""
@@ -190,10 +197,9 @@ class Script:
             "\n".join(["ABOUT = {", *map(_fact, facts, facts.values()), "}"]),
             "\n".join([*self._options(), *self.setup, _data_line(data_name)]),
         ]
-        steps = ["for topic, text in ABOUT.items():", '    print(f"{topic}: {text}")', "print()"]
         definitions = [_LOAD] * bool(self._loads) + self._definitions
         return (
-            "\n\n\n".join(["\n\n".join(opening), *definitions, "\n".join(steps + self.steps)])
+            "\n\n\n".join(["\n\n".join(opening), *definitions, "\n".join(_INTRO + self.steps)])
             + "\n"
         )
 
