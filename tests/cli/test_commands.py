@@ -108,6 +108,17 @@ def test_module_is_recorded(cli, script, monkeypatch):
     refused(cli("record", "-o", "u.h5", "-m", "trian"), "no module named 'trian'")
 
 
+def test_a_command_line_in_the_wrong_order_says_what_to_move(cli, script):
+    refused(cli("record", script, "-o", "t.h5"), "put it before")
+    refused(cli("record", "-o", "t.h5", "python3", script), "Leave out `python3`")
+
+
+def test_a_stack_is_shown_from_the_users_script_on(cli, script):
+    assert cli("record", "-o", "t.h5", script).returncode == 0
+    stack = cli("show", "t.h5", "--op", 0).stdout.partition("innermost last\n")[2]
+    assert "runpy" not in stack and "train.py" in stack.splitlines()[0]
+
+
 def test_script_with_a_byte_order_mark_and_windows_line_ends(cli):
     Path("s.py").write_bytes(
         "import torch\r\nß = torch.ones(2) * 2  # größer\r\n".encode("utf-8-sig")

@@ -86,6 +86,7 @@ def test_a_write_from_outside_the_dispatcher_is_sketched_as_an_op():
 
     report = opdiff.compare(record("sketch", program, 1.5), record("sketch", program, 2.5))
     assert (report.culprit.op, report.culprit.cause) == ("opdiff.opaque_write", "tolerance")
+    assert "opdiff.opaque," in str(report)
 
 
 def test_an_unsealed_sketch_trace_holds_its_finished_steps():

@@ -107,8 +107,8 @@ class Storing:
 
 
 def warn(text: str) -> None:
-    """A program that turns warnings into errors must not die of this one."""
+    """It has no source line. A program that turns warnings into errors must not die of it."""
     try:
-        warnings.warn(text, RuntimeWarning, stacklevel=1)
+        warnings.warn_explicit(text, RuntimeWarning, "<opdiff>", 0, module=__name__)
     except RuntimeWarning as warning:
-        warnings.showwarning(warning, RuntimeWarning, __file__, 0)
+        warnings.showwarning(warning, RuntimeWarning, "<opdiff>", 0)

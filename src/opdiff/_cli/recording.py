@@ -18,7 +18,9 @@ def record(
             metavar="SCRIPT", help="A script, a module with -m, or FILE.py:FUNCTION with --target."
         ),
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="TRACE", help="The trace to write.")],
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="TRACE", help="The trace to write. Required.")
+    ] = None,
     arguments: Annotated[
         list[str] | None, Argument(metavar="[ARGS]...", help="Passed to the script.")
     ] = None,
@@ -75,6 +77,11 @@ def record(
       torchrun --nproc-per-node 2 -m opdiff record -o folder train.py
       opdiff record -o cuda.h5 --target cuda --backward model.py:build
     """
+    if output is None:
+        raise OpdiffError(
+            f"Give -o TRACE, and put it before {program}: what follows is the script's."
+        )
+
     from opdiff._capture.distributed.launch import own_file, own_trace
     from opdiff._capture.extent import Extent
     from opdiff._capture.filters import Filter

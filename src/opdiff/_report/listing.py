@@ -210,4 +210,6 @@ def op_in_full(op: Op) -> Iterator[str]:
     stacks = [("Stack", op.stack)] + [("Stack of the forward op", op.site)] * (op.site != op.stack)
     for title, stack in stacks:
         yield from ("", f"  {title}, innermost last")
-        yield from table([[str(frame), frame.function, frame.code] for frame in stack], "    ")
+        launcher = next((at for at, frame in enumerate(stack) if frame.role == "user"), 0)
+        rows = [[str(frame), frame.function, frame.code] for frame in stack[launcher:]]
+        yield from table(rows, "    ")

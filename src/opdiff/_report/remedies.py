@@ -1,6 +1,7 @@
 """The usual remedy for each cause."""
 
 from opdiff._findings import Finding
+from opdiff._trace.schema import OPAQUE_WRITE
 
 _BY_CAUSE = {
     "kernel": (
@@ -40,6 +41,11 @@ def remedy(finding: Finding) -> str:
         return "Bracket the code that wrote it with opdiff.opaque, to record what it wrote."
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
+    if finding.cause == "tolerance" and finding.op == OPAQUE_WRITE:
+        return (
+            "To learn which side is wrong, bracket the code that wrote it with opdiff.opaque, and "
+            "give that name a reference with opdiff.register_op."
+        )
     if finding.cause == "tolerance" and "estimate" in finding.details:
         return "To learn which side is wrong, store this op in full on both: zoom in on it."
     if finding.cause == "tolerance" and "dumped" in finding.details:

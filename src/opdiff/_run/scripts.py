@@ -20,6 +20,7 @@ from opdiff._errors import OpdiffError
 from opdiff._run.loading import check_source
 from opdiff._run.models import seed_everything
 
+_INTERPRETER = re.compile(r"python[\d.]*(\.exe)?")
 _SECRET = re.compile(r"(?:token|secret|password|passwd|credentials?|key)$", re.IGNORECASE)
 _PASSWORD_IN_A_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
@@ -37,6 +38,8 @@ class Script:
                 f"itself. Use {self.name}:FUNCTION, where FUNCTION returns (model, args)."
             )
         if not self.is_module:
+            if _INTERPRETER.fullmatch(Path(self.name).name):
+                raise OpdiffError(f"Leave out `{self.name}`: opdiff runs the script itself.")
             check_source(Path(self.name))
             return
         sys.path.insert(0, str(Path.cwd()))
