@@ -10,3 +10,12 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def inductor(_isolated, tmp_path_factory, monkeypatch):
+    """Generated C++ is shared between the tests, since building it is what takes time."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Inductor keeps its precompiled headers under the temporary folder.
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.getbasetemp()))

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 from distributed_support import torchrun
-from support import ROOT, command
+from forking import forked_command
+from support import ROOT
 
 from opdiff._ops import registry
 
@@ -38,7 +39,7 @@ def commands(page):
 
 def run(line):
     launcher, *words = shlex.split(line, comments=True)
-    return torchrun(words[2], *words[3:]) if launcher == "torchrun" else command(*words)
+    return torchrun(words[2], *words[3:]) if launcher == "torchrun" else forked_command(*words)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def run(line):
         "docs/scale.md",
     ],
 )
-def test_commands_print_what_the_page_shows(page, monkeypatch):
+def test_commands_print_what_the_page_shows(page, monkeypatch, inductor):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"), prepend=os.pathsep)
     entries = list(commands(page))

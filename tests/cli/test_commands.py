@@ -84,12 +84,14 @@ def test_compare_does_not_import_dynamo(traces):
     assert "aten.tanh" in done.stdout
 
 
-def test_script_gets_its_arguments_and_keeps_its_exit_status(script):
+def test_script_gets_its_arguments_and_keeps_its_exit_status(cli, script):
     done = command("record", "-o", "out/é + 1.h5", script, "-o", "--help", "7")
     assert (done.returncode, done.stdout, done.stderr) == (7, "['-o', '--help', '7']\n", "")
     with opdiff.open("out/é + 1.h5") as trace:
         assert [op.name for op in trace] == ["aten.ones", "aten.mul", "aten.tanh"]
         assert (trace[2].source.file, trace[2].source.line) == (script.as_posix(), 7)
+    stack = cli("show", "out/é + 1.h5", "--op", 0).stdout.partition("innermost last\n")[2]
+    assert "train.py" in stack.splitlines()[0]  # and not the frames that launched it
 
 
 def test_failing_script_prints_its_own_traceback_and_leaves_a_trace(cli, script):
@@ -111,12 +113,6 @@ def test_module_is_recorded(cli, script, monkeypatch):
 def test_a_command_line_in_the_wrong_order_says_what_to_move(cli, script):
     refused(cli("record", script, "-o", "t.h5"), "put it before")
     refused(cli("record", "-o", "t.h5", "python3", script), "Leave out `python3`")
-
-
-def test_a_stack_is_shown_from_the_users_script_on(cli, script):
-    assert cli("record", "-o", "t.h5", script).returncode == 0
-    stack = cli("show", "t.h5", "--op", 0).stdout.partition("innermost last\n")[2]
-    assert "runpy" not in stack and "train.py" in stack.splitlines()[0]
 
 
 def test_script_with_a_byte_order_mark_and_windows_line_ends(cli):

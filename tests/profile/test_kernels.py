@@ -19,14 +19,6 @@ def counts(profile, key="count"):
     return {row["name"]: row[key] for row in profile.to_dict()["kernels"] if row[key]}
 
 
-@pytest.fixture
-def inductor(tmp_path_factory, monkeypatch):
-    """In the folders of tests/compiled, whose precompiled headers take long to build."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.getbasetemp()))
-
-
 def test_each_leaf_counts_once():
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(8, 8), nn.ReLU())
     profile = opdiff.profile_kernels(model, torch.ones(3, 2, 4))

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from forking import forked_command
 from support import ROOT, call_cli, command
 
 MODEL = """\
@@ -30,7 +31,7 @@ def cli(capfd, monkeypatch):
 def test_memory_prints_a_table_and_writes_json(cli):
     done = cli("memory model.py:build --sort name --no-children --json memory.json")
     assert done.returncode == 0
-    assert re.search(r"\n0 +Linear +0.000 +0.000 +0.000 +[\d.]+ +1 +4x8 -> 4x8\n", done.stdout)
+    assert re.search(r"\n0 +Linear +(<0.001 +){3}[\d.]+ +1 +4x8 -> 4x8\n", done.stdout)
     rows = json.loads(Path("memory.json").read_text())["modules"]
     assert [row["activation_bytes"] for row in rows] == [0, 128, 128]
     piped = json.loads(cli("memory model.py:build --no-grad --json -").stdout)
@@ -80,13 +81,13 @@ def test_a_device_without_a_profiler_or_statistics_says_so(cli, monkeypatch):
     assert kernels["totals"]["count"] == 2 and "no profiler for npu" in kernels["notes"][0]
 
 
-def test_the_manual_shows_real_output():
+def test_the_manual_shows_real_output(inductor):
     def words(output):
         return set(re.findall(r"[A-Za-z][\w:]*[a-z]\b", re.sub(r"cpp_fused\S+", "", output)))
 
     shutil.copytree(ROOT / "examples", "examples")
     page = (ROOT / "docs/profiles.md").read_text()
     for line, shown in re.findall(r"```console\n\$ opdiff (.*?)\n(.*?)```", page, re.DOTALL):
-        done = command(*shlex.split(line))
+        done = forked_command(*shlex.split(line))
         assert (done.returncode, done.stderr) == (0, "")
         assert words(shown) <= words(done.stdout)
