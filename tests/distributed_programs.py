@@ -169,7 +169,8 @@ def _own_rows(batch, style, setting):
 
 def _optimizer(parameters, setting):
     if setting.has("adam"):
-        return torch.optim.Adam(parameters, lr=1e-2, foreach=setting.has("foreach"))
+        rate = 1.1e-2 if setting.has("other_rate") else 1e-2
+        return torch.optim.Adam(parameters, lr=rate, foreach=setting.has("foreach"))
     return torch.optim.SGD(parameters, lr=0.1)
 
 

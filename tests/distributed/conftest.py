@@ -10,6 +10,7 @@ def runs(tmp_path_factory):
         scenarios |= {style: {}, f"{style}-again": {"is_rerun": True}}
         scenarios[f"{style}-fault"] = {"fault": "gelu"}
     scenarios |= {
+        "ddp-adam": {"variant": "adam"},
         "ddp-hook": {"variant": "hook small_buckets", "is_rerun": True},
         "collectives": {"is_rerun": True},
         "collectives-float64": {"dtype": "float64"},

@@ -51,8 +51,18 @@ def test_right_kernels_that_compute_something_else_are_found_against_a_single_pr
     assert only_finding(report) == (0, 0, "aten.native_layer_norm", "argument")
 
 
+def test_adam_may_magnify_a_gradient_that_is_only_noise_but_not_use_another_rate(runs):
+    """The softmax cancels the key's bias, whose gradient is 1e9 times smaller in float64."""
+    single = single_process("wide.h5", variant="adam", dtype="float64")
+    assert_match(opdiff.compare(single, runs / "ddp-adam"))
+    single = single_process("faster.h5", variant="adam other_rate", dtype="float64")
+    report = opdiff.compare(single, runs / "ddp-adam")
+    assert only_finding(report) == (0, 0, "aten.addcdiv_", "argument")
+
+
 def test_other_buckets_and_a_comm_hook_are_no_divergence(runs):
     assert_match(opdiff.compare(runs / "ddp", runs / "ddp-hook"))
+    assert_match(opdiff.compare(runs / "single.h5", runs / "ddp-hook"))
 
 
 @pytest.mark.parametrize(("left", "right"), [("", "-float64"), ("-sketch", "-sketch64")])

@@ -114,9 +114,16 @@ def _stands_alone(finding: Finding, op: Op) -> bool:
     return is_weight or finding.cause in ("argument", "compiler", "random")
 
 
+def _has_unknown_sender(finding: Finding) -> bool:
+    """Dataflow cannot be followed into a receive from any source, so any rank may explain it."""
+    return finding.details.get("absent_ranks") == []
+
+
 def ordered(job: Job, found: Iterable[Placed], *, are_sifted: bool = True) -> tuple[Finding, ...]:
     """The culprit first. Unless they `are_sifted`, findings may echo others of their own rank."""
     every = [each for each in found if each.rank in job.traces]
+    origins = {each.rank for each in every if not _has_unknown_sender(each.finding)}
+    every = [e for e in every if not (_has_unknown_sender(e.finding) and origins - {e.rank})]
     if len(every) < 2:
         return tuple(each.finding for each in every)
     flow, bar = _Flow(job, every), _FROM_ELSEWHERE if are_sifted else _FROM_HERE

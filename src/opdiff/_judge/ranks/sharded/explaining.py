@@ -1,7 +1,7 @@
 """Says why a job's tensor is not its share of the single process's, and on which rank."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opdiff._findings import Finding
 from opdiff._judge import explanations
@@ -44,6 +44,14 @@ def _first_off(fits: Mapping[int, Fit]) -> tuple[int, Fit]:
     return next((rank, fit) for rank, fit in fits.items() if fit.apart >= worst / 2)
 
 
+def other_argument(op: Op, twins: Mapping[int, Op], drift: float) -> Placed | None:
+    for rank, twin in twins.items():
+        differing = argument_differences(op, twin, drift)
+        if plain := next((each for each in differing if each.is_plain), None):
+            return Placed.on(rank, explanations.argument(twin, plain, None))
+    return None
+
+
 @dataclass(frozen=True)
 class Explainer:
     """`pairs` has each rank's op for each of the single process's."""
@@ -53,16 +61,15 @@ class Explainer:
     pairs: Mapping[int, Mapping[int, int]]
     fitter: Fitter
     allowed_for: Callable[[Value], float]
+    _repeats: dict[int, tuple[int, Placed] | None] = field(default_factory=dict)
 
     def explain(self, mismatch: Mismatch) -> Placed:
         op, twins = mismatch.op, mismatch.twins
         rank, fit = _first_off(mismatch.fits)
         if op.rng is not None:
             return Placed.on(rank, explanations.random("candidate", twins[rank], op))
-        for member in dict.fromkeys([rank, *fit.layout.ranks]):
-            differing = argument_differences(op, twins[member], 0.0)
-            if plain := next((each for each in differing if each.is_plain), None):
-                return Placed.on(member, explanations.argument(twins[member], plain, None))
+        if found := other_argument(op, {r: twins[r] for r in (rank, *fit.layout.ranks)}, 0.0):
+            return found
         inputs = {member: traits.read_inputs(twin) for member, twin in twins.items()}
         for place, value in traits.read_inputs(op).items():
             parts = {member: own[place] for member, own in inputs.items() if place in own}
@@ -71,6 +78,10 @@ class Explainer:
             if off := {r: f for r, f in fits.items() if f.apart > self.allowed_for(value)}:
                 member, first = _first_off(off)
                 return self.explain_value(value, member, parts[member], twins[member], first)
+        if op.step not in self._repeats:
+            self._repeats[op.step] = self._first_repeat(op.step)
+        if (repeat := self._repeats[op.step]) and repeat[0] <= op.index:
+            return repeat[1]
         whose = f"Summed over {listed(fit.layout.ranks)}, its" if fit.layout.ranks[1:] else "Its"
         message = (
             f"{whose} result is {_evidence(fit)}, where its inputs explain "
@@ -81,6 +92,29 @@ class Explainer:
         return Placed.on(
             rank, Finding.at(twins[rank], "candidate", "structure", message, metrics=metrics)
         )
+
+    def _first_repeat(self, step: int) -> tuple[int, Placed] | None:
+        """Where the step first reads data that ranks were given alike, as without a sampler."""
+        traces = self.job.traces
+        for index in sorted(set.intersection(*map(set, self.pairs.values()))):
+            if (op := self.single.trace[index]).step != step or op.phase != "forward":
+                continue
+            twins = {rank: traces[rank][pairs[index]] for rank, pairs in self.pairs.items()}
+            inputs = {rank: traits.read_inputs(twin) for rank, twin in twins.items()}
+            for place, whole in traits.read_inputs(op).items():
+                parts = {rank: own[place] for rank, own in inputs.items() if place in own}
+                if ranks := self.fitter.repeated_share(whole, parts):
+                    message = (
+                        f"An input ({parts[ranks[1]]}) is the same share of the reference's "
+                        f"({whole}) on {listed(ranks)}, and another share is on no rank. A "
+                        "`DistributedSampler` may be missing."
+                    )
+                    details = {"tensor": whole.label or None}
+                    found = Finding.at(
+                        twins[ranks[1]], "candidate", "input", message, details=details
+                    )
+                    return index, Placed.on(ranks[1], found)
+        return None
 
     def explain_value(self, whole: Value, rank: int, own: Value, reader: Op, fit: Fit) -> Placed:
         """No paired op made the difference, so the data did, or ops that only one side runs."""

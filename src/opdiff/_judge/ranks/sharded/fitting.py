@@ -17,12 +17,18 @@ from opdiff._trace import Value
 from opdiff._trace.folders import collectives
 
 _CERTAIN = 64  # roundings within which no other layout need be tried
+_ALIKE = 0.05  # no two different shares are this close
 
 
 class Fit(NamedTuple):
-    """`apart` is a relative L2 distance. The tensors are the whole one's part, and the job's."""
+    """The tensors are the whole one's part, and the job's.
+
+    `apart` is their L2 distance relative to the larger, and `error` relative to the whole one's
+    size. Where a tensor is nothing but rounding noise, the job's may be far larger.
+    """
 
     apart: float
+    error: float
     layout: Layout
     wanted: Tensor
     got: Tensor
@@ -36,8 +42,10 @@ def _fit(whole: Tensor, size: float, layout: Layout, total: Tensor) -> Fit:
     """A shard counts against the whole tensor's typical element, since its own may all be small."""
     wanted = layout.part_of(whole)
     got = total if layout.divisor == 1 else as_float64(total) / layout.divisor
-    *lengths, apart = map(norm, differences(wanted, got))
-    return Fit(relative(apart, max(*lengths, size * math.sqrt(got.numel()))), layout, wanted, got)
+    theirs, mine, apart = map(norm, differences(wanted, got))
+    theirs = max(theirs, size * math.sqrt(got.numel()))
+    error = math.inf if apart and not theirs else relative(apart, theirs)
+    return Fit(relative(apart, max(theirs, mine)), error, layout, wanted, got)
 
 
 class Fitter:
@@ -80,11 +88,30 @@ class Fitter:
             if layout := (stated or {}).get(rank):
                 layouts = iter([layout])
             certain = _CERTAIN * max(unit(whole.dtype), unit(value.dtype))
-            best = _best(layouts, total, functools.partial(_fit, tensor, size), min(certain, 0.05))
+            best = _best(
+                layouts, total, functools.partial(_fit, tensor, size), min(certain, _ALIKE)
+            )
             # With a rank missing, a term of a sum cannot be told from a wrong tensor.
-            if best and (self._is_whole or is_final or layout or best.apart < 0.05):
+            if best and (self._is_whole or is_final or layout or best.apart < _ALIKE):
                 fits[rank], self._last[key] = best, best.layout
         return fits
+
+    def repeated_share(self, whole: Value, parts: Mapping[int, Value]) -> list[int]:
+        """Ranks that hold the same share, while another part of the whole is on no rank."""
+        fits = self.fit(whole, parts, is_final=True)
+        if not self._is_whole or fits.keys() != self._groups.keys():
+            return []
+        holders = defaultdict(list)
+        for rank, fit in fits.items():
+            holders[fit.layout.cuts].append(rank)
+        ranks = max(holders.values(), key=len)
+        if len(ranks) < 2 or sum(parts[each[0]].numel for each in holders.values()) >= whole.numel:
+            return []
+        # A constant, or a tensor that was expanded along the batch, fits every share.
+        tensor, own = whole.peek(), parts[ranks[0]]
+        cuts = possible_cuts(whole.shape, own.shape, self._counts)
+        tried = (_fit(tensor, 0.0, Layout(each, ()), own.peek()) for each in cuts)
+        return ranks if sum(fit.apart <= _ALIKE for fit in tried) == 1 else []
 
     def _layouts(
         self, key: Hashable, rank: int, whole: Value, own: Value, is_final: bool

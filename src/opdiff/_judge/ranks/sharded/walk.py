@@ -20,7 +20,7 @@ from opdiff._judge.ranks import blame
 from opdiff._judge.ranks.blame import Placed
 from opdiff._judge.ranks.jobs import Job
 from opdiff._judge.ranks.merging import merged
-from opdiff._judge.ranks.sharded.explaining import Explainer, Mismatch
+from opdiff._judge.ranks.sharded.explaining import Explainer, Mismatch, other_argument
 from opdiff._judge.ranks.sharded.fitting import Fit, Fitter
 from opdiff._judge.ranks.sharded.layouts import Placements
 from opdiff._judge.ranks.sharded.pairing import keys_of, paired
@@ -30,6 +30,7 @@ from opdiff._judge.sketched.errors import Errors
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Result, Trace, Value, Version
+from opdiff._trace.folders import collectives
 
 _SINGLE: Side = "reference"
 _AGREEING = 0.3  # past this, tensors are not alike, whatever their inputs would excuse
@@ -48,9 +49,13 @@ class _Walk:
         self._placements = {r: Placements(t, r, job.world_size) for r, t in job.traces.items()}
         self._suspects: dict[Version, Mismatch] = {}
         self._rounding = 0.0  # of the job's narrowest dtype so far
+        self._scalar_drift = 0.0  # of the numbers that Python has read out of tensors
+        self._exchanged = {rank: _roundings(trace) for rank, trace in job.traces.items()}
         self._explainer = Explainer(self._flow, job, self.pairs, self._fitter, self._allowed_for)
 
     def judge(self, op: Op) -> None:
+        if isinstance(op.returned, float):
+            self._scalar_drift = max([self._scalar_drift, *map(self._error_of, op.input_values)])
         if traits.role(op) not in ("compute", "move") or self._garbage.explains_op(_SINGLE, op):
             return
         pairs = ((rank, pairs.get(op.index)) for rank, pairs in self.pairs.items())
@@ -68,6 +73,13 @@ class _Walk:
             self._errors.predict(_SINGLE, op)
         for value, apart in measured:
             self._errors.measured(_SINGLE, op, value, apart)
+        if op.phase == "optimizer" and not self._tolerance.is_given:
+            self._judge_settings(op, twins)
+
+    def _judge_settings(self, op: Op, twins: Mapping[int, Op]) -> None:
+        """A normalised step magnifies noise so much that another learning rate would hide in it."""
+        if found := other_argument(op, twins, 16 * self._scalar_drift):
+            self.found.setdefault((op.name, op.source, "argument"), found)
 
     def judge_results(self) -> None:
         """A module's outputs are complete on each rank, whatever ops made them."""
@@ -99,7 +111,10 @@ class _Walk:
         own = {rank: at for rank, at in places if at is not None}
         parts = {rank: twins[rank].output_values[at] for rank, at in own.items()}
         stated = {r: self._placements[r].layout(twins[r], at, whole.shape) for r, at in own.items()}
-        self._rounding = max(self._rounding, 0.0, *(unit(value.dtype) for value in parts.values()))
+        exchanged = (u for r in own for u, at in self._exchanged[r].items() if at < twins[r].index)
+        self._rounding = max(
+            self._rounding, 0.0, *exchanged, *(unit(v.dtype) for v in parts.values())
+        )
         # A norm for clipping is a sum across ranks. All else in the optimizer is theirs to keep.
         is_final = op.phase == "optimizer" and whole.numel > 1
         return self._fitter.fit(whole, parts, is_final=is_final, stated=stated)
@@ -120,7 +135,8 @@ class _Walk:
             allowed = self._allowed(part, position)
             apart = max(fit.apart for fit in fits.values())
             if apart <= allowed and not (suspect and apart > _AGREEING):
-                return apart if is_inexact(value.dtype) else float(apart > 0)
+                error = max(fit.error for fit in fits.values())
+                return error if is_inexact(value.dtype) else float(apart > 0)
             off = {rank: fit for rank, fit in fits.items() if fit.apart > allowed}
             suspect = suspect or Mismatch(op, twins, off, allowed)
             is_end = self._flow.is_end(part) and value is op.output_values[0]
@@ -160,6 +176,15 @@ class _Walk:
                 self.found[op.index] = Placed.on(rank, found)
                 return Mismatch(op, twins, {rank: fit}, 0.0)
         return None
+
+
+def _roundings(trace: Trace) -> dict[float, int]:
+    """Of each dtype that was exchanged, the first op. Gradients may be narrowed for the way."""
+    firsts: dict[float, int] = {}
+    for op in collectives(trace):
+        for value in op.output_values:
+            firsts.setdefault(unit(value.dtype), op.index)
+    return firsts
 
 
 def _outputs(trace: Trace) -> defaultdict[tuple[str, int], list[Result]]:
