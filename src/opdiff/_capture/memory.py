@@ -85,6 +85,8 @@ class Memory:
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         data = self._read(tensor)
+        if writer and self.writes_under_way:  # or it could change between hashing and writing
+            data = bytes(data)
         self.digest = _hash(data)
         if self.has_content:
             self._pages, self._patched_bytes, self._sketched = None, 0, None
