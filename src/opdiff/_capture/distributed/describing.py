@@ -1,5 +1,6 @@
 """Puts every collective's arguments in one form, by which the ranks' records find each other."""
 
+import atexit
 import math
 from collections import Counter
 from collections.abc import Hashable
@@ -12,6 +13,10 @@ from torch.utils._pytree import tree_leaves
 from opdiff._ops.collectives import Collective
 
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
+# Kept until the next recording. If DDP's reducer is a gloo group's last owner, it holds the GIL
+# while it waits for workers that may need it. A group's Python object lets go of the GIL first.
+_groups_kept_alive: set[Any] = set()
+atexit.register(_groups_kept_alive.clear)  # while the workers can still run Python
 
 
 def tensors_in(item: Any) -> list[torch.Tensor]:
@@ -53,9 +58,11 @@ class Describer:
 
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
+        _groups_kept_alive.clear()
 
     def describe(self, collective: Collective, arguments: dict[str, Any]) -> dict[str, Any]:
         group, pattern = _group(arguments), collective.pattern
+        _groups_kept_alive.add(group)
         sent, filled = (tensors_in(arguments.get(n)) for n in (collective.sends, collective.fills))
         peer = next((arguments[name] for name in _PEER_ARGUMENTS if name in arguments), None)
         try:
