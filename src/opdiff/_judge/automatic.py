@@ -26,7 +26,7 @@ class AutomaticJudge:
         self.results: list[ResultPair] = []
         self._flows, self._ledger = flows, ledger
         self._lineage = self.departures.lineage
-        self._garbage = Garbage()
+        self._garbage = Garbage(flows)
         self._errors = ErrorTracker(flows["candidate"].trace)
         self._ends = Ends(flows, self.departures)
         self._awaiting: dict[tuple[Side, int], bool] = {}  # unpaired ops, and if they were replayed

@@ -20,7 +20,7 @@ class ExplicitJudge:
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger, tolerance: Tolerance) -> None:
         self.results: list[ResultPair] = []
         self._flows, self._ledger, self._tolerance = flows, ledger, tolerance
-        self._garbage = Garbage()
+        self._garbage = Garbage(flows)
         self._inherited = Taint()
         self._anchors = Anchors(flows)
         self._first_cast: Finding | None = None

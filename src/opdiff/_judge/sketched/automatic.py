@@ -47,7 +47,7 @@ def _is_shared(error: Metrics, values: ValuePair, apart: Distance) -> bool:
 class AutomaticJudge:
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger) -> None:
         self.departures = Departures(flows, ledger)
-        self.garbage = Garbage()
+        self.garbage = Garbage(flows)
         self.first_flip: SketchedPair | None = None
         self.doubt = Doubt()
         self._flows, self._ledger = flows, ledger
@@ -124,9 +124,7 @@ class AutomaticJudge:
         """Garbage ends where outputs agree, as once it is sliced away."""
         noise = max(4 * self.departures.drift, 1e-5)
         agrees = not pair.other_shape and all(d.relative <= noise for _, d in pair.distances)
-        if agrees or not any([self.garbage.explains_op(*each) for each in pair.sides]):  # noqa: C419
-            return None
-        return UNINITIALISED
+        return UNINITIALISED if not agrees and self.garbage.explains_either(pair) else None
 
     def _judge_differing(self, pair: SketchedPair) -> bool:
         """Returns whether any difference could have been noticed."""

@@ -24,7 +24,7 @@ from opdiff._trace import Op, Value
 class ExplicitJudge:
     def __init__(self, flows: dict[Side, Dataflow], ledger: Ledger, tolerance: Tolerance) -> None:
         self._flows, self._ledger, self._tolerance = flows, ledger, tolerance
-        self._garbage = Garbage()
+        self._garbage = Garbage(flows)
         self._inherited = Taint()
 
     def judge_unpaired(self, side: Side, op: Op) -> None:
@@ -55,7 +55,7 @@ class ExplicitJudge:
             self._ledger.skipped(pair.skipped)
             return
         off = next((entry for entry in pair.distances if not self.is_close(*entry)), None)
-        if off and any([self._garbage.explains_op(*each) for each in pair.sides]):  # noqa: C419
+        if off and self._garbage.explains_either(pair):
             self._ledger.skipped(UNINITIALISED)
             return
         self._ledger.compared_pair(pair)

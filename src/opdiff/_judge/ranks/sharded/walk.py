@@ -44,7 +44,8 @@ class _Walk:
         self.found: dict[object, Placed] = {}
         self._single, self._job, self._tolerance = single, job, tolerance
         self._flow = Dataflow(_SINGLE, single)
-        self._errors, self._garbage = Errors({_SINGLE: self._flow}), Garbage()
+        flows = {_SINGLE: self._flow}
+        self._errors, self._garbage = Errors(flows), Garbage(flows)
         self._fitter = Fitter(job)
         self._placements = {r: Placements(t, r, job.world_size) for r, t in job.traces.items()}
         self._suspects: dict[Version, Mismatch] = {}
