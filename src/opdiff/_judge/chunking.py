@@ -13,6 +13,7 @@ from torch import Tensor
 from opdiff._trace.cores import across_cores
 
 CHUNK = 1 << 16
+_LONGEST_DOT = 1 << 13  # OpenBLAS shares one of over 10,000 elements among its threads
 Block = tuple[slice, ...]
 Floats = npt.NDArray[np.floating[Any]]
 _Tally = TypeVar("_Tally")
@@ -70,6 +71,16 @@ def tallies(
         carefully(*(tensor[block].reshape(-1) for tensor in tensors)) if tally is None else tally
         for block, tally in zip(pieces, across_cores(attempt, pieces), strict=True)
     ]
+
+
+def dot(left: Floats, right: Floats) -> float:
+    """For `quickly`. With `@`, the BLAS's own threads would fight ours for the cores."""
+    whole = len(left) - len(left) % _LONGEST_DOT
+    rest = float(left[whole:] @ right[whole:])
+    if not whole:
+        return rest
+    runs = left[:whole].reshape(-1, 1, _LONGEST_DOT) @ right[:whole].reshape(-1, _LONGEST_DOT, 1)
+    return rest + float(runs.sum())
 
 
 def _alike(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

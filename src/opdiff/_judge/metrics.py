@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opdiff._findings import Metrics
-from opdiff._judge.chunking import Floats, chunks, memory_order, tallies
+from opdiff._judge.chunking import Floats, chunks, dot, memory_order, tallies
 from opdiff._ops.numbers import as_bits, as_comparable, as_float64, is_inexact, unit
 from opdiff._trace import Value
 
@@ -118,7 +118,7 @@ def finite_norm(value: Value) -> float:
 
 
 def length(numbers: Floats) -> float:
-    squares = float(numbers @ numbers)
+    squares = dot(numbers, numbers)
     if squares < 1e-25 and numbers.dtype == np.float32 and numbers.any():  # they have underflowed
         return length(numbers.astype(np.float64))
     return math.sqrt(squares)

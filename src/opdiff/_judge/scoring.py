@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdiff._judge.budget import is_wide, output_unit, score_rounding
-from opdiff._judge.chunking import Floats, tallies
+from opdiff._judge.chunking import Floats, dot, tallies
 from opdiff._judge.metrics import length, norm, relative
 from opdiff._judge.replay import (
     Part,
@@ -120,8 +120,8 @@ def sums_of(part: Part, position: int, got: Tensor, want: Tensor, spread: Tensor
         peak = max(float(error.max()), -float(error.min())) / rounding
         if not (peak < 1e90 and apart < math.inf):
             return None
-        products = float(error @ error) / rounding**2, float(own @ error) / rounding
-        return Sums(float(own @ own), *products, nonzero, peak, apart, size)
+        products = dot(error, error) / rounding**2, dot(own, error) / rounding
+        return Sums(dot(own, own), *products, nonzero, peak, apart, size)
 
     def carefully(got: Tensor, want: Tensor, spread: Tensor | float = spread) -> Sums:
         ratio, own, budget = _over_budget(part.op, got, want, spread, rounding)
