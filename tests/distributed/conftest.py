@@ -11,6 +11,7 @@ def runs(tmp_path_factory):
         scenarios[f"{style}-fault"] = {"fault": "gelu"}
     scenarios |= {
         "ddp-adam": {"variant": "adam"},
+        "tp-data": {"variant": "adam other_data"},
         "ddp-hook": {"variant": "hook small_buckets", "is_rerun": True},
         "collectives": {"is_rerun": True},
         "collectives-float64": {"dtype": "float64"},

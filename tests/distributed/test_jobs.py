@@ -60,6 +60,11 @@ def test_adam_may_magnify_a_gradient_that_is_only_noise_but_not_use_another_rate
     assert only_finding(report) == (0, 0, "aten.addcdiv_", "argument")
 
 
+def test_the_noise_that_adam_magnifies_hides_no_other_data(runs):
+    report = opdiff.compare(single_process("adam.h5", variant="adam"), runs / "tp-data")
+    assert only_finding(report) == (1, 1, "aten.native_layer_norm", "input")
+
+
 def test_other_buckets_and_a_comm_hook_are_no_divergence(runs):
     assert_match(opdiff.compare(runs / "ddp", runs / "ddp-hook"))
     assert_match(opdiff.compare(runs / "single.h5", runs / "ddp-hook"))

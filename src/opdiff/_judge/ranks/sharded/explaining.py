@@ -1,5 +1,6 @@
 """Says why a job's tensor is not its share of the single process's, and on which rank."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from opdiff._ops.numbers import as_float64
 from opdiff._trace import Op, Value
 
 _LONGEST_DETOUR = 2000
+_LASTING_SHARE, _FAR_PAST = 0.1, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,11 @@ class Mismatch:
     twins: Mapping[int, Op]
     fits: Mapping[int, Fit]
     allowed: float
+
+    def lasts_in(self, apart: float) -> bool:
+        """Whether a later distance is still this one. That of a wrong layout ends in rounding."""
+        first = max((fit.apart for fit in self.fits.values()), default=math.inf)
+        return apart > max(first * _LASTING_SHARE, self.allowed * _FAR_PAST)
 
 
 def _evidence(fit: Fit) -> str:

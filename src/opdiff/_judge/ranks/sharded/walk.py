@@ -96,9 +96,12 @@ class _Walk:
         parts = {rank: result.value for rank, result in results.items()}
         fits = self._fitter.fit(value, parts, is_final=bool(value.shape))
         rank = max(fits, key=lambda rank: fits[rank].apart, default=None)
-        if rank is None or fits[rank].apart <= self._allowed_for(value):
+        if rank is None:
             return
-        if suspect := self._suspects.get(value.version):
+        apart, suspect = fits[rank].apart, self._suspects.get(value.version)
+        if apart <= self._allowed_for(value) and not (suspect and suspect.lasts_in(apart)):
+            return
+        if suspect:
             self._convict(suspect)
         elif len(self._fitter.fit(value, parts, is_final=False)[rank].layout.ranks) == 1:
             last = self._job.traces[rank][max(results[rank].after - 1, 0)]
@@ -135,7 +138,9 @@ class _Walk:
         elif fits:
             allowed = self._allowed(part, position)
             apart = max(fit.apart for fit in fits.values())
-            if apart <= allowed and not (suspect and apart > _AGREEING):
+            # One noisy input, such as a bias that Adam moved at random, would excuse a suspect too.
+            lasts = suspect and (apart > _AGREEING or suspect.lasts_in(apart))
+            if apart <= allowed and not lasts:
                 error = max(fit.error for fit in fits.values())
                 return error if is_inexact(value.dtype) else float(apart > 0)
             off = {rank: fit for rank, fit in fits.items() if fit.apart > allowed}
