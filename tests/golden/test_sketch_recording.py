@@ -118,7 +118,8 @@ def test_a_device_sketches_for_itself_only_if_it_does_so_rightly():
             complete.copied.clear()
             with opdiff.record("toy.h5", level="sketch", overwrite=True):
                 program(there)
-            print(max(complete.copied) < 1000, opdiff.compare("cpu.h5", "toy.h5").verdict)
+            stayed_there = max(complete.copied) < x.nbytes / 10
+            print(stayed_there, opdiff.compare("cpu.h5", "toy.h5").verdict)
         with opdiff.golden("cpu.h5"):
             program(there)
     """)
