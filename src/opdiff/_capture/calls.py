@@ -49,3 +49,23 @@ class Correction(Protocol):
 
     def after(self, outputs: list[torch.Tensor]) -> None:
         """May overwrite the outputs."""
+
+
+class Distribution(Protocol):
+    """Handles collectives and DTensors. `distributed/` does that, on top of the recorder."""
+
+    is_in_use: bool
+
+    def dispatch(
+        self, mode: Any, func: Any, signature: Signature, types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """May take an op over from the dispatch mode."""
+
+    def makes_gradient(self, call: Call) -> bool:
+        """Whether an op in a leaf's node gives that leaf's gradient."""
+
+    def label_again(self, module: torch.nn.Module) -> None:
+        """Names the parameters that a running module has now."""
+
+    def add_results(self, name: str, root: str, outputs: Any, thread: int) -> None:
+        """As the recorder's method, for tensors that may be wrapped or still on their way."""

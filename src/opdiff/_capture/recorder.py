@@ -4,13 +4,12 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import xxhash
 
-from opdiff._capture.calls import Call, Correction
-from opdiff._capture.distributed.dtensors import local_of
+from opdiff._capture.calls import Call, Correction, Distribution
 from opdiff._capture.filters import Filter
 from opdiff._capture.following import FOLLOWED, Follower
 from opdiff._capture.forms import Forms
@@ -24,6 +23,7 @@ from opdiff._capture.stacks import Stack
 from opdiff._capture.storing import Storing, warn
 from opdiff._capture.syncing import SyncedRandomness
 from opdiff._capture.values import Values
+from opdiff._capture.wrappers import local_of
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
 from opdiff._trace import schema
@@ -31,14 +31,11 @@ from opdiff._trace.arguments import encode
 from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
 from opdiff._trace.writer import Place, TraceWriter
 
-if TYPE_CHECKING:
-    from opdiff._capture.distributed.dispatch import Distributed
-
 
 class Recorder:
     """Shared by all recorded threads. Once `is_open` is false, it does nothing."""
 
-    distributed: "Distributed"  # set with the hooks
+    distributed: Distribution  # set with the hooks
 
     def __init__(self, writer: TraceWriter, storing: Storing, chosen: Filter) -> None:
         self.is_open = True

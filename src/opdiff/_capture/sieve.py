@@ -2,8 +2,8 @@
 
 import functools
 
-from opdiff._capture.distributed.launch import current_rank
 from opdiff._capture.filters import Filter, as_typed
+from opdiff._capture.ranks import current_rank
 from opdiff._capture.steps import Steps
 
 

@@ -4,23 +4,22 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from opdiff._capture.calls import Call
 from opdiff._capture.distributed import patches
 from opdiff._capture.distributed.describing import Describer, tensors_in, work_in
-from opdiff._capture.distributed.dtensors import Placements, is_wrapper, local_of
+from opdiff._capture.distributed.dtensors import Placements
 from opdiff._capture.distributed.flights import Flight, Flights
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.mode import ORDINARY, RecordingMode, pushed
 from opdiff._capture.naming import named_tensors
+from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
+from opdiff._capture.wrappers import is_wrapper, local_of
 from opdiff._ops.collectives import COLLECTIVES, WAIT, WRAPPING_NAMESPACES, Collective
-
-if TYPE_CHECKING:
-    from opdiff._capture.calls import Call
-    from opdiff._capture.recorder import Recorder
 
 
 class _Own(threading.local):
@@ -31,7 +30,7 @@ class _Own(threading.local):
 class Distributed:
     """Once it `is_in_use` it must see every op, and until then only collectives and subclasses."""
 
-    def __init__(self, recorder: "Recorder", stack: contextlib.ExitStack) -> None:
+    def __init__(self, recorder: Recorder, stack: contextlib.ExitStack) -> None:
         self.recorder = recorder
         self.flights = Flights(recorder)
         self.is_in_use = False
@@ -72,7 +71,7 @@ class Distributed:
             key = torch._C._dispatch_key_for_device(tensors[0].device.type if tensors else "cpu")
             return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
 
-    def after_wait(self, work: Any, thread: int | None) -> None:
+    def _after_wait(self, work: Any, thread: int | None) -> None:
         if described := self._from_anyone.pop(work, None):
             self._describer.count_receipt(described, work._source_rank())
         if thread is not None:
@@ -88,7 +87,7 @@ class Distributed:
             else:
                 add()
 
-    def makes_gradient(self, call: "Call") -> bool:
+    def makes_gradient(self, call: Call) -> bool:
         """Of an op in a leaf's node. DDP's hook runs there too, and fills a bucket."""
         leaf = call.where.leaf
         if not self.is_in_use or leaf is None or leaf.grad is None:
@@ -101,7 +100,7 @@ class Distributed:
             self.recorder.label(list(module.named_parameters(place.path, recurse=False)))
 
     @contextlib.contextmanager
-    def leaving_out_integers(self) -> Iterator[None]:
+    def _leaving_out_integers(self) -> Iterator[None]:
         """DDP tells the ranks in which order the gradients came, which is no part of the model."""
         self._own.is_rebuilding = True
         try:
@@ -112,8 +111,12 @@ class Distributed:
     def _begin_use(self) -> None:
         if not self.is_in_use:
             self.is_in_use = True
-            patches.apply(self, self._stack)
-            self._stack.callback(self._finish)
+            recorder, stack = self.recorder, self._stack
+            patches.follow_waits(recorder, stack, self._after_wait)
+            patches.follow_callbacks(recorder, stack)
+            patches.follow_resizes(recorder, stack, self.flights)
+            patches.follow_rebuilds(stack, self._leaving_out_integers)
+            stack.callback(self._finish)
 
     def _finish(self) -> None:
         if self.recorder.is_open:

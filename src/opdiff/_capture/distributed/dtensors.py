@@ -1,26 +1,13 @@
 """DTensors are recorded as the local tensors that they wrap, with a note of their placements."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from opdiff._capture.recorder import Recorder
+from opdiff._capture.recorder import Recorder
 
-# By name, since importing their modules would slow down every recording.
-_INNER = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
 _OPS_IN_A_NOTE = 4096
-
-
-def is_wrapper(kind: type) -> bool:
-    return kind.__name__ in _INNER and kind.__module__.startswith("torch.distributed")
-
-
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    while is_wrapper(type(tensor)):
-        tensor = getattr(tensor, _INNER[type(tensor).__name__])
-    return tensor
 
 
 def _placement(placement: Any) -> list[Any]:
@@ -45,7 +32,7 @@ def _described(spec: Any) -> dict[str, Any]:
 class Placements:
     """Ops with the same placements share an entry, and entries share a note."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._ops: defaultdict[tuple[str, tuple[Any, ...]], list[int]] = defaultdict(list)
         self._count = 0

@@ -7,16 +7,14 @@ result. That is the same point in every run, however long the other ranks take.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from opdiff._capture.calls import Call
 from opdiff._capture.memory import byte_range
+from opdiff._capture.recorder import Recorder
 from opdiff._capture.skipping import skip_reason
-
-if TYPE_CHECKING:
-    from opdiff._capture.calls import Call
-    from opdiff._capture.recorder import Recorder
 
 _Extent = tuple[int, int, int]  # a storage, and a range of its bytes
 _MOST_IN_FLIGHT = 1024  # each keeps its tensors alive
@@ -31,7 +29,7 @@ def _extents(tensors: list[torch.Tensor]) -> list[_Extent]:
 class Flight:
     """`fresh` are the tensors that it returned, as against those that it was given to fill."""
 
-    call: "Call"
+    call: Call
     filled: list[torch.Tensor]
     fresh: list[torch.Tensor]
     work: Any
@@ -57,7 +55,7 @@ class Flight:
 
 
 class Flights:
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.waiting: list[Flight] = []
         self._recorder = recorder
         self._lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Which rank this process is, and which file is its own.
+"""Which file of a job is this rank's own.
 
 Ranks never coordinate. Each creates only its own file, so a shared file system needs no lock.
 """
@@ -8,10 +8,9 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.distributed as dist
-
+from opdiff._capture.ranks import current_rank
 from opdiff._errors import OpdiffError
 from opdiff._trace.folders import is_folder, rank_file, rank_files
 
@@ -19,21 +18,8 @@ from opdiff._trace.folders import is_folder, rank_file, rank_files
 _FILE_NAME = re.compile(r".*\.[A-Za-z]\w*|.*rank[_-]?[0-9]+")
 
 
-class Rank(NamedTuple):
-    rank: int
-    world_size: int
-
-
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def current_rank() -> Rank | None:
-    """None outside a distributed job."""
-    if dist.is_available() and dist.is_initialized():
-        return Rank(dist.get_rank(), dist.get_world_size())
-    given = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
-    return Rank(*map(int, given)) if all(text.isdecimal() for text in given) else None
 
 
 def rank_note() -> dict[str, Any] | None:

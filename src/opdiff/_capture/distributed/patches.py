@@ -5,52 +5,46 @@ import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from opdiff._capture.distributed.flights import Flights
 from opdiff._capture.mode import RecordingMode, active_mode, muted, pushed
 from opdiff._capture.modules import OUTSIDE
 from opdiff._capture.patching import replace
 from opdiff._capture.places import Position, Scope
+from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
 from opdiff._trace.schema import NONE
-
-if TYPE_CHECKING:
-    from opdiff._capture.distributed.dispatch import Distributed
 
 _FIRST_CALLBACK = 1 << 24  # as a thread's number, past those of real threads
 _RESIZE = Signature("aten.resize_", "storage", allocates=True, may_draw=False)
 
 
-def apply(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
-    _follow_waits(distributed, stack)
-    _follow_callbacks(distributed, stack)
-    _follow_resizes(distributed, stack)
-    _follow_rebuilds(distributed, stack)
-
-
-def _follow_waits(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
+def follow_waits(
+    recorder: Recorder, stack: contextlib.ExitStack, after: Callable[[Any, int | None], None]
+) -> None:
     wait: Callable[..., Any] = dist.Work.wait
 
     def recorded_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        mode = active_mode(distributed.recorder)
+        mode = active_mode(recorder)
         with muted():  # gloo finishes some collectives here, with ops on buffers of its own
             result = wait(work, *args, **kwargs)
-            if distributed.recorder.is_open:
-                distributed.after_wait(work, mode.thread if mode else None)
+            if recorder.is_open:
+                after(work, mode.thread if mode else None)
         return result
 
     replace(stack, dist.Work, "wait", recorded_wait)
 
 
-def _follow_callbacks(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
+def follow_callbacks(recorder: Recorder, stack: contextlib.ExitStack) -> None:
     """A future's callback, as in DDP's comm hooks, runs at once or later on the backend's thread.
 
     Either way it is recorded as a thread of its own, called from where it was attached.
     """
-    recorder, numbers = distributed.recorder, itertools.count(_FIRST_CALLBACK)
+    numbers = itertools.count(_FIRST_CALLBACK)
 
     def recorded(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
         caller, number = recorder.stack_at(sys._getframe(1)), next(numbers)
@@ -83,9 +77,9 @@ def _lines_below(start: FrameType) -> list[tuple[str, int, str]]:
     return lines[::-1]
 
 
-def _follow_resizes(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
+def follow_resizes(recorder: Recorder, stack: contextlib.ExitStack, flights: Flights) -> None:
     """FSDP frees a parameter's storage and allocates it again, which leaves garbage in it."""
-    resize, recorder = torch.UntypedStorage.resize_, distributed.recorder
+    resize = torch.UntypedStorage.resize_
 
     def whole(storage: torch.UntypedStorage) -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -94,7 +88,7 @@ def _follow_resizes(distributed: "Distributed", stack: contextlib.ExitStack) -> 
         if (mode := active_mode(recorder)) is None or size == storage.nbytes():
             return resize(storage, size)
         with muted(), torch._C.DisableTorchFunction():
-            distributed.flights.before_use([whole(storage)], mode.thread)
+            flights.before_use([whole(storage)], mode.thread)
             result = resize(storage, size)
             if call := recorder.begin(_RESIZE, {"size": [size]}, mode.thread, None):
                 recorder.finish(call, whole(storage))
@@ -104,12 +98,14 @@ def _follow_resizes(distributed: "Distributed", stack: contextlib.ExitStack) -> 
     torch.UntypedStorage.resize_ = recorded_resize  # type: ignore[method-assign,assignment]
 
 
-def _follow_rebuilds(distributed: "Distributed", stack: contextlib.ExitStack) -> None:
+def follow_rebuilds(
+    stack: contextlib.ExitStack, around: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
     owner = torch._C._distributed_c10d.Reducer
     rebuild = owner._rebuild_buckets
 
     def recorded_rebuild(reducer: Any) -> Any:
-        with distributed.leaving_out_integers():
+        with around():
             return rebuild(reducer)
 
     replace(stack, owner, "_rebuild_buckets", recorded_rebuild)
