@@ -367,12 +367,17 @@ class Recorder:
         if self._storing.zoom and signature.name != GRAPH_BUFFER:
             self._storing.count_op()
         if where.leaf is not None and outputs and self.distributed.makes_gradient(call):
-            name = GRADIENT_OF + (self._values.label_of(local_of(where.leaf)) or UNNAMED_LEAF)
-            writer.result(name, where.place.root, outputs[0], where.place.thread)
+            self._add_gradient(local_of(where.leaf), outputs[0], where.place)
         if where.ends_step:
             self.end_step()
         elif ended_a_block:
             self._mind_the_limit()
+
+    def _add_gradient(self, leaf: torch.Tensor, value: int, place: Place) -> None:
+        label = self._values.label_of(leaf)
+        storage = None if label else self._values.storage_of(leaf)
+        name = GRADIENT_OF + (label or UNNAMED_LEAF)
+        self._writer.result(name, place.root, value, place.thread, storage)
 
     def _mind_the_limit(self) -> None:
         if self._storing.is_exhausted():

@@ -76,6 +76,11 @@ class Values:
     def label_of(self, tensor: torch.Tensor) -> str:
         return "" if skip_reason(tensor) else self._entry(tensor).label
 
+    def storage_of(self, tensor: torch.Tensor) -> int | None:
+        """The number that its values have, if a recorded op has seen it. No element is read."""
+        memory = None if skip_reason(tensor) else self._entry(tensor).memory
+        return memory.serial if memory else None
+
     def is_recorded(self, tensor: torch.Tensor) -> bool:
         """Whether a recorded op gave the tensor the elements that it has now."""
         memory = None if skip_reason(tensor) else self._entry(tensor).memory

@@ -246,13 +246,17 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A value that the program was run for: an outermost module's output, or a gradient."""
+    """A value that the program was run for: an outermost module's output, or a gradient.
+
+    For the gradient of a leaf without a label, `leaf_storage` is that leaf's `Value.storage`.
+    """
 
     name: str
     root: str
     value: Value
     after: int
     thread: int
+    leaf_storage: int | None = None
 
     @property
     def parameter(self) -> str | None:

@@ -143,8 +143,9 @@ class Trace:
 
     @property
     def results(self) -> list[Result]:
+        text, leaves = self._string, dict(self._notes(schema.LEAF, _leaf))
         return [
-            Result(self._string(name), self._string(root), self._value(value), after, thread)
+            Result(text(name), text(root), self._value(value), after, thread, leaves.get(name))
             for name, root, value, after, thread in self._tables["results"].tolist()
         ]
 
@@ -159,8 +160,11 @@ class Trace:
 
     def notes(self, topic: str) -> list[dict[str, Any]]:
         """The contents of the notes on one topic. `docs/format.md` lists the topics."""
+        return self._notes(topic, dict)
+
+    def _notes(self, topic: str, build: Callable[..., _Parsed]) -> list[_Parsed]:
         rows = self._tables["notes"].tolist()
-        return [self._parsed(dict, note) for about, note in rows if self._string(about) == topic]
+        return [self._parsed(build, note) for about, note in rows if self._string(about) == topic]
 
     def _read_string(self, number: int) -> str:
         ends = self._tables["strings"]
@@ -292,6 +296,10 @@ def _layout(data: dict[str, Any]) -> Layout:
         skipped = skipped or "too large"
     conj, neg = bool(data.get("conj")), bool(data.get("neg"))
     return Layout(dtype, shape, strides, str(data["device"]), conj, neg, skipped)
+
+
+def _leaf(data: dict[str, Any]) -> tuple[int, int]:
+    return int(data["name"]), int(data["storage"])
 
 
 def _arguments(data: dict[str, Any], inputs: int) -> dict[str, Any]:

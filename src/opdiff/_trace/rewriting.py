@@ -11,9 +11,9 @@ import xxhash
 from opdiff._trace.files import load_tables
 from opdiff._trace.hdf5 import packed
 from opdiff._trace.log import read_at
-from opdiff._trace.model import GRAPH_CALL, Frame, Op, Value, Version, span
+from opdiff._trace.model import GRAPH_CALL, Frame, Op, Result, Value, Version, span
 from opdiff._trace.reader import Trace
-from opdiff._trace.schema import NONE
+from opdiff._trace.schema import LEAF, NONE
 from opdiff._trace.sketches import LARGEST_WHOLE
 from opdiff._trace.writer import Place, TraceWriter
 
@@ -32,6 +32,7 @@ class _Copier:
         self._sketched: set[int] = set()
         self._covered: set[Version] = set()
         self._storages: dict[Version, int] = {}
+        self._latest_storages: dict[int | None, int] = {}
 
     def op(self, op: Op, restack: Restack) -> None:
         writer, row = self._writer, self._trace._row("ops", op.index)
@@ -56,6 +57,11 @@ class _Copier:
         identity = text(row["name"]), text(row["overload"]), row["kind"]
         call = self._arguments(op, row["arguments"]), text(row["outcome"]), inputs, outputs
         writer.op(identity, place, *call, row["flags"], row["rng"])
+
+    def result(self, result: Result) -> None:
+        value, root = self.value(result.value, is_used=True), self._writer.string(result.root)
+        leaf = self._latest_storages.get(result.leaf_storage)
+        self._writer.result(result.name, root, value, result.thread, leaf)
 
     def _arguments(self, op: Op, number: int) -> int:
         """A compiled backward pass names its forward pass by index."""
@@ -91,7 +97,9 @@ class _Copier:
         """Versions of one storage stay apart although their writers are left out."""
         is_left_out = value.writer is not None and value.writer not in self._indices
         key = value.version if is_left_out else (value.storage, NONE)
-        return self._storages.setdefault(key, len(self._storages))
+        number = self._storages.setdefault(key, len(self._storages))
+        self._latest_storages[value.storage] = number
+        return number
 
     def _is_whole(self, value: Value) -> bool:
         is_small = value.storage_bytes <= LARGEST_WHOLE and value.state == "initialised"
@@ -143,8 +151,7 @@ def rewrite(
             copier.op(op, restack)
             while results and results[-1].after <= following:
                 if copier.has((result := results.pop()).value):
-                    value = copier.value(result.value, is_used=True)
-                    writer.result(result.name, writer.string(result.root), value, result.thread)
+                    copier.result(result)
         for topic, content in notes:
             writer.note(topic, dict(content))
         writer.finish(trace.ended_early)
@@ -153,9 +160,11 @@ def rewrite(
 
 
 def notes_of(trace: Trace) -> list[tuple[str, dict[str, Any]]]:
-    """All but the last, which `rewrite` adds itself."""
+    """All but those that `rewrite` adds itself."""
     rows = ((trace._string(topic), content) for topic, content in trace._tables["notes"].tolist())
-    return [(topic, trace._parsed(dict, content)) for topic, content in rows if topic != "end"]
+    return [
+        (topic, trace._parsed(dict, note)) for topic, note in rows if topic not in ("end", LEAF)
+    ]
 
 
 def pack(path: Path) -> bytes:

@@ -15,7 +15,7 @@ from opdiff._errors import OpdiffError
 from opdiff._trace.hdf5 import seal
 from opdiff._trace.log import Log
 from opdiff._trace.model import Frame, Layout
-from opdiff._trace.schema import NONE, ROLES, TABLES, VERSION_OF_LEVEL, Bytes, packer
+from opdiff._trace.schema import LEAF, NONE, ROLES, TABLES, VERSION_OF_LEVEL, Bytes, packer
 from opdiff._trace.sketches import Sketch
 
 _STRING, _FRAME, _STACK, _BUFFER, _VALUE = map(
@@ -87,6 +87,7 @@ class TraceWriter:
         self._strings: dict[str, int] = {}
         self._texts: dict[int, str] = {}
         self._json: dict[str, int] = {}
+        self._leaf_names: dict[tuple[str, int], int] = {}
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[tuple[int, int], int] = {}
         self._buffers: dict[int, int] = {}
@@ -242,8 +243,18 @@ class TraceWriter:
             self.flush()
         return is_due
 
-    def result(self, name: str, root: int, value: int, thread: int) -> None:
-        self._rows["results"] += _RESULT(self.string(name), root, value, self.op_count, thread)
+    def result(
+        self, name: str, root: int, value: int, thread: int, leaf_storage: int | None = None
+    ) -> None:
+        number = self.string(name) if leaf_storage is None else self._leaf_name(name, leaf_storage)
+        self._rows["results"] += _RESULT(number, root, value, self.op_count, thread)
+
+    def _leaf_name(self, name: str, storage: int) -> int:
+        """Each leaf has its own copy of the string, so that one note serves all its gradients."""
+        if (number := self._leaf_names.get((name, storage))) is None:
+            number = self._leaf_names[name, storage] = self._add_string(name)
+            self.note(LEAF, {"name": number, "storage": storage})
+        return number
 
     def note(self, topic: str, content: dict[str, Any]) -> None:
         self._rows["notes"] += _NOTE(self.string(topic), self.json(content))
@@ -254,7 +265,7 @@ class TraceWriter:
             return
         self._log.flush()
         self._block_start = self.op_count
-        for known in (self._buffers, self._projections, self._json):
+        for known in (self._buffers, self._projections, self._json, self._leaf_names):
             if len(known) > _MOST_REMEMBERED:
                 known.clear()
 
