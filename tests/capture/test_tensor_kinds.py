@@ -208,16 +208,16 @@ def recurrent():
 
 
 PROGRAMS = {
-    "sparse_coo": (sparse_coo, {"sparse tensor"}),
-    "sparse_csr": (sparse_csr, {"sparse tensor"}),
-    "sparse_gradient": (sparse_gradient, {"sparse tensor"}),
-    "nested": (lambda: nested(torch.strided), {"nested tensor"}),
-    "jagged": (lambda: nested(torch.jagged), {"nested tensor", "tensor without data"}),
-    "padded_transformer": (padded_transformer, {"nested tensor"}),
-    "quantized": (quantized, {"quantized tensor"}),
-    "mkldnn": (mkldnn, {"mkldnn tensor"}),
+    "sparse_coo": (sparse_coo, set()),
+    "sparse_csr": (sparse_csr, set()),
+    "sparse_gradient": (sparse_gradient, set()),
+    "nested": (lambda: nested(torch.strided), set()),
+    "jagged": (lambda: nested(torch.jagged), {"tensor without data"}),
+    "padded_transformer": (padded_transformer, set()),
+    "quantized": (quantized, set()),
+    "mkldnn": (mkldnn, set()),
     "meta": (meta, {"tensor without data"}),
-    "wrapper_subclass": (wrapper_subclass, {"tensor subclass TwoTensor"}),
+    "wrapper_subclass": (wrapper_subclass, set()),
     "function_subclass": (function_subclass, set()),
     "freed_storage": (freed_storage, {"tensor without data"}),
     "fake": (fake, set()),
@@ -247,11 +247,11 @@ def test_a_program_is_unchanged_and_its_tensors_are_stored_or_listed_as_skipped(
 
 
 def test_a_skipped_tensor_keeps_its_dtype_and_shape_and_reads_as_none():
-    x = torch.eye(3).to_sparse()
+    x = torch.eye(3, device="meta")
     with recorded() as run:
-        x.to_dense()
+        torch.ones_like(x, device="cpu")
     assert (str(run[0].input_values[0]), run[0].inputs[0]) == ("float32[3, 3]", None)
-    assert bits(run[0].outputs[0]) == bits(torch.eye(3))
+    assert bits(run[0].outputs[0]) == bits(torch.ones(3, 3))
 
 
 def test_vmap_records_the_whole_batch():

@@ -16,13 +16,13 @@ from opdiff._capture.forms import Forms
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.naming import named_tensors
+from opdiff._capture.packed_values import PackedValues
 from opdiff._capture.places import Places, Scope, Whereabouts
 from opdiff._capture.sieve import Sieve
 from opdiff._capture.signatures import Signature
 from opdiff._capture.stacks import Stack
 from opdiff._capture.storing import Storing, warn
 from opdiff._capture.syncing import SyncedRandomness
-from opdiff._capture.values import Values
 from opdiff._capture.wrappers import local_of
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
@@ -51,7 +51,7 @@ class Recorder:
         self._writer, self._storing = writer, storing
         self._lock = threading.RLock()
         self._forms = Forms(writer)
-        self._values = Values(writer, storing)
+        self._values = PackedValues(writer, storing)
         self._places = Places(writer, self.modules)
         self._sieve = Sieve(chosen, self._places.steps) if chosen != Filter() else None
         self._last_place: dict[int, Place] = {}
@@ -351,7 +351,9 @@ class Recorder:
             call.inputs = [values.read(tensor, place) for tensor in call.tensors]
         for write in call.pending:
             values.commit(write, place, signature.scatters)
-        outputs = [values.output(tensor, place, allocates, views) for tensor in tensors]
+        outputs = values.outputs_beside_packed(call, tensors) if values.has_packed else None
+        if outputs is None:
+            outputs = [values.output(tensor, place, allocates, views) for tensor in tensors]
         self._write(call, outcome, outputs, raised)
 
     def _write(self, call: Call, outcome: int, outputs: list[int], raised: bool) -> None:

@@ -1,4 +1,4 @@
-"""The tensors whose elements cannot be stored."""
+"""The tensors whose elements cannot be stored as they lie. `packing.py` has a way for some."""
 
 import torch
 
@@ -6,9 +6,11 @@ from opdiff._capture.memory import byte_range
 from opdiff._devices.backend import is_being_captured
 from opdiff._trace import Layout
 
+NO_DATA = "tensor without data"
+
 
 def skip_reason(tensor: torch.Tensor) -> str | None:
-    """Why the tensor's elements cannot be stored, or None if they can."""
+    """Why the tensor's elements cannot be stored as they lie, or None if they can."""
     if tensor.is_nested:
         return "nested tensor"
     if tensor.layout != torch.strided:
@@ -18,11 +20,11 @@ def skip_reason(tensor: torch.Tensor) -> str | None:
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         return f"tensor subclass {type(tensor).__name__}"
     if torch._is_functional_tensor(tensor):
-        return "tensor without data"
+        return NO_DATA
     if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
-        return "tensor without data"
+        return NO_DATA
     if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
-        return "tensor without data"  # FSDP frees the storage under a live parameter
+        return NO_DATA  # FSDP frees the storage under a live parameter
     return "graph capture" if is_being_captured(tensor) else None
 
 

@@ -1,10 +1,11 @@
 """Gives each tensor that an op reads or writes a row in the values table."""
 
+import abc
 import itertools
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from xxhash import xxh3_128_intdigest
@@ -23,6 +24,13 @@ from opdiff._trace.writer import Place, TraceWriter
 # A view reads no elements, so it is not worth hashing more than this to check its input.
 _LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
 _PLAIN = torch.Tensor, torch.nn.Parameter
+
+
+class Held(Protocol):
+    """What is known of a tensor's memory."""
+
+    label: str
+    memory: Memory | None
 
 
 class _Entry(weakref.ref[torch.UntypedStorage]):
@@ -52,7 +60,9 @@ class PendingWrite:
         return all(start <= low and high <= start + len(old) for low, high in ranges)
 
 
-class Values:
+class Values(abc.ABC):
+    """For plain tensors. `PackedValues` adds the others."""
+
     def __init__(self, writer: TraceWriter, storing: Storing) -> None:
         self.filtered_at = NONE  # the number of recorded ops when one was last filtered out
         self.has_complex = False
@@ -69,17 +79,15 @@ class Values:
         self._devices: set[torch.device] = set()
 
     def label(self, tensor: torch.Tensor, name: str) -> None:
-        if not skip_reason(tensor):
-            entry = self._entry(tensor)
-            entry.label = entry.label or name
+        if held := self._held(tensor):
+            held.label = held.label or name
 
     def label_of(self, tensor: torch.Tensor) -> str:
-        return "" if skip_reason(tensor) else self._entry(tensor).label
+        return held.label if (held := self._held(tensor)) else ""
 
     def storage_of(self, tensor: torch.Tensor) -> int | None:
         """The number that its values have, if a recorded op has seen it. No element is read."""
-        memory = None if skip_reason(tensor) else self._entry(tensor).memory
-        return memory.serial if memory else None
+        return held.memory.serial if (held := self._held(tensor)) and held.memory else None
 
     def is_recorded(self, tensor: torch.Tensor) -> bool:
         """Whether a recorded op gave the tensor the elements that it has now."""
@@ -91,11 +99,11 @@ class Values:
     def read(self, tensor: torch.Tensor, place: Place, for_view: bool = False) -> int:
         """The value that the tensor has now."""
         if isinstance(sight := self._sight(tensor), str):
-            return self._missing(without_elements(tensor, sight), NONE)
+            return self._read_other(tensor, sight, place, is_used=not for_view)
         entry, size, geometry = sight
         memory, is_used = entry.memory, not for_view
         if memory is None or memory.size != size:
-            memory, is_used = self._adopt_outside_data(tensor, place), True
+            memory, is_used = self._first_seen(tensor, place), True
         elif for_view and size > _LARGEST_CHECKED_FOR_A_VIEW:
             pass
         elif isinstance(memory, DeviceMemory) and self._may_check_later(memory, place, geometry):
@@ -241,7 +249,7 @@ class Values:
         """The value of an output of the op now being recorded."""
         index = self._writer.op_count
         if isinstance(sight := self._sight(tensor), str):
-            return self._missing(without_elements(tensor, sight), index, wrote=not views)
+            return self._output_other(tensor, sight, allocates, views)
         entry, size, geometry = sight
         previous = entry.memory
         if previous is not None and previous.size == size:
@@ -268,7 +276,7 @@ class Values:
         """An output of the op now being recorded, which stands for code that is not dispatched."""
         index = self._writer.op_count
         if reason := skip_reason(tensor):
-            return self._missing(without_elements(tensor, reason), index, wrote=True)
+            return self._output_other(tensor, reason, False, False, is_new)
         memory = self._entry(tensor).memory
         is_resized = memory is not None and memory.size != tensor.untyped_storage().nbytes()
         if memory is None or is_resized or (is_new and memory.writer != index):
@@ -302,23 +310,53 @@ class Values:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
         if memory.writer < self.filtered_at or (memory.origin is None and memory.writer == NONE):
             return self._adopt_outside_data(tensor, place)
-        whole = tensor
-        if not memory.covered_by(tensor):
-            whole = tensor.detach().as_strided((memory.size // tensor.element_size(),), (1,), 0)
-        writer = self._writer
+        whole, index = self._whole(tensor, memory), self._writer.op_count
         before = self._current(whole, NONE, is_used=False)
-        memory.writer, memory.values = writer.op_count, {}
+        memory.writer, memory.values = index, {}
         memory.store(tensor, self._keeper(memory))
         memory.mark_written(None)
-        writer.op(
-            (writer.string(OPAQUE_WRITE), writer.string("default"), schema.KINDS.index("opaque")),
-            (memory.origin or place)._replace(thread=place.thread, step=place.step),
-            writer.json({"self": {"tensor": 0}}),
-            writer.json({"returned": {"tensor": 0}, "written": [[0, 0]]}),
-            [before],
-            [self._current(whole, writer.op_count, is_used=True)],
-        )
+        origin = (memory.origin or place)._replace(thread=place.thread, step=place.step)
+        self._opaque_write(origin, before, self._current(whole, index, is_used=True))
         return memory
+
+    def _whole(self, tensor: torch.Tensor, memory: Memory) -> torch.Tensor:
+        if memory.covered_by(tensor):
+            return tensor
+        return tensor.detach().as_strided((memory.size // tensor.element_size(),), (1,), 0)
+
+    def _opaque_write(self, place: Place, before: int, after: int) -> None:
+        self._opaque(OPAQUE_WRITE, place, {"self": {"tensor": 0}}, [[0, 0]], [before], after)
+
+    def _opaque(
+        self, name: str, place: Place, arguments: Any, written: Any, inputs: list[int], output: int
+    ) -> None:
+        writer = self._writer
+        writer.op(
+            (writer.string(name), writer.string("default"), schema.KINDS.index("opaque")),
+            place,
+            writer.json(arguments),
+            writer.json({"returned": {"tensor": 0}, "written": written}),
+            inputs,
+            [output],
+        )
+
+    @abc.abstractmethod
+    def _held(self, tensor: torch.Tensor) -> Held | None:
+        """None for a tensor that is skipped."""
+
+    @abc.abstractmethod
+    def _read_other(self, tensor: torch.Tensor, reason: str, place: Place, is_used: bool) -> int:
+        """As `read`, for a tensor that has this `skip_reason`."""
+
+    @abc.abstractmethod
+    def _output_other(
+        self, tensor: torch.Tensor, reason: str, allocates: bool, views: bool, is_new: bool = True
+    ) -> int:
+        """The same for `output` and `observe`."""
+
+    @abc.abstractmethod
+    def _first_seen(self, tensor: torch.Tensor, place: Place) -> Memory:
+        """For an input whose storage has no memory yet."""
 
     def _sight(self, tensor: torch.Tensor) -> _Sight | str:
         """Or why the tensor is skipped. An ordinary one on the CPU needs few questions."""
@@ -359,15 +397,17 @@ class Values:
     def _adopt_outside_data(self, tensor: torch.Tensor, place: Place) -> Memory:
         memory = self._adopt(tensor, None)
         memory.store(tensor, self._keeper(memory))
-        if self.filtered_at != NONE and (place.step or not self._entry(tensor).label):
-            memory.follows_filtered_ops = True
+        memory.follows_filtered_ops = self._may_be_filtered(self._entry(tensor), place)
         return memory
+
+    def _may_be_filtered(self, held: Held, place: Place) -> bool:
+        return self.filtered_at != NONE and bool(place.step or not held.label)
 
     def _current(self, tensor: torch.Tensor, producer: int, *, is_used: bool) -> int:
         return self._value(tensor, self._entry(tensor), self._geometry(tensor), producer, is_used)
 
     def _value(
-        self, tensor: torch.Tensor, entry: _Entry, geometry: Geometry, producer: int, is_used: bool
+        self, tensor: torch.Tensor, entry: Held, geometry: Geometry, producer: int, is_used: bool
     ) -> int:
         """The value of a tensor whose memory is as it was last seen."""
         memory, name, writer = entry.memory, entry.label, self._writer
@@ -399,6 +439,9 @@ class Values:
                 self._devices.add(device)
                 self._writer.note("environment", {f"device {device}": describe_device(device)})
         return number, int(tensor.storage_offset())
+
+    def _skip(self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False) -> int:
+        return self._missing(without_elements(tensor, reason), producer, wrote)
 
     def _missing(self, layout: Layout, producer: int, wrote: bool = False) -> int:
         where = next(self._serials), producer if wrote else NONE, producer

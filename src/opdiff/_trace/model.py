@@ -36,7 +36,11 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """How a tensor lies in its buffer, or in `skipped`, why its elements were not stored."""
+    """How a tensor lies in its buffer, or in `skipped`, why its elements were not stored.
+
+    `packed` names the kind of tensor, such as "sparse tensor", for which this one is a plain
+    stand-in. Ops cannot be replayed on it.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -45,6 +49,7 @@ class Layout:
     conj: bool = False
     neg: bool = False
     skipped: str | None = None
+    packed: str | None = None
 
     def is_like(self, other: "Layout") -> bool:
         """Whether equal bytes mean equal elements."""

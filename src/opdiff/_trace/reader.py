@@ -295,7 +295,8 @@ def _layout(data: dict[str, Any]) -> Layout:
     if count > limits.MOST_ELEMENTS:
         skipped = skipped or "too large"
     conj, neg = bool(data.get("conj")), bool(data.get("neg"))
-    return Layout(dtype, shape, strides, str(data["device"]), conj, neg, skipped)
+    packed = str(data["packed"]) if data.get("packed") else None
+    return Layout(dtype, shape, strides, str(data["device"]), conj, neg, skipped, packed)
 
 
 def _leaf(data: dict[str, Any]) -> tuple[int, int]:

@@ -136,7 +136,7 @@ class TraceWriter:
         return self._string_count - 1
 
     def layout(self, layout: Layout) -> int:
-        optional = {"conj": layout.conj, "neg": layout.neg, "skipped": layout.skipped}
+        optional = {name: getattr(layout, name) for name in ("conj", "neg", "skipped", "packed")}
         return self.json(
             {
                 "dtype": str(layout.dtype).removeprefix("torch."),
