@@ -415,6 +415,23 @@ def test_a_sparse_gradient_is_a_result():
     assert torch.equal(gradient.value.tensor(), table.weight.grad.to_dense())
 
 
+def test_a_sparse_all_reduce_is_recorded_before_its_result_is_used():
+    finished = run_script("""
+        import torch, opdiff
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, world_size=1, rank=0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(5, 2, sparse=True))
+        with opdiff.record("run.h5"):
+            model(torch.tensor([1, 3, 1])).sum().backward()
+            model.module.weight.grad.neg()
+        torch.distributed.destroy_process_group()
+    """)
+    assert finished.returncode == 0, finished.stderr
+    with opdiff.open("run.h5") as trace:
+        assert trace[-1].name == "aten.neg"
+        assert "c10d.allreduce_" in ancestors(trace, trace[-1].input_values[0])
+
+
 def test_a_filter_makes_a_packed_tensor_outside_data_and_keeps_the_rest_linked():
     with opdiff.record("run.h5", ops=["sin", "neg"]):
         DENSE.to_sparse().sin().neg().mul_(2).neg()

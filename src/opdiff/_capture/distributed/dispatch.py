@@ -18,6 +18,7 @@ from opdiff._capture.mode import ORDINARY, RecordingMode, pushed
 from opdiff._capture.naming import named_tensors
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
+from opdiff._capture.skipping import skip_reason
 from opdiff._capture.wrappers import is_wrapper, local_of
 from opdiff._ops.collectives import COLLECTIVES, WAIT, WRAPPING_NAMESPACES, Collective
 
@@ -133,7 +134,9 @@ class Distributed:
         if signature.kind == "collective":
             is_wrapping = signature.name.partition(".")[0] in WRAPPING_NAMESPACES
             return not (is_wrapping or signature.name in COLLECTIVES)
-        return signature.views and self.flights.holding(tensors) is not None
+        if not signature.views or any(map(skip_reason, tensors)):  # a packed tensor's view reads it
+            return False
+        return self.flights.holding(tensors) is not None
 
     def _unwrap(
         self,

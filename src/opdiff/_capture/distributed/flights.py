@@ -21,8 +21,11 @@ _MOST_IN_FLIGHT = 1024  # each keeps its tensors alive
 
 
 def _extents(tensors: list[torch.Tensor]) -> list[_Extent]:
-    plain = (tensor for tensor in tensors if not skip_reason(tensor))
-    return [(tensor.untyped_storage()._cdata, *byte_range(tensor)) for tensor in plain]
+    """A sparse tensor stands for itself, since a collective replaces its storages."""
+    return [
+        (t._cdata, 0, 1) if skip_reason(t) else (t.untyped_storage()._cdata, *byte_range(t))
+        for t in tensors
+    ]
 
 
 @dataclass(eq=False)
