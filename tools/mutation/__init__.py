@@ -1,0 +1,1 @@
+"""The parts of `tools/mutants.py`: computations written twice, their mutants, and the score."""
