@@ -204,6 +204,8 @@ def training(style, setting, fault):
             loss.backward()
             if setting.has("clip"):
                 nn.utils.clip_grad_norm_(wrapped.parameters(), 0.1)
+            if setting.has("no_step"):
+                break
             optimizer.step()
             optimizer.zero_grad()
         return [getattr(p, "_local_tensor", p).detach() for p in wrapped.parameters()]

@@ -18,7 +18,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import opdiff
-from opdiff._judge.replay import obstacle
+from opdiff._check.replay import obstacle
 from opdiff._ops import traits
 
 

@@ -22,7 +22,7 @@ import torch
 
 import opdiff
 from opdiff._devices.targets import parse_target
-from opdiff._judge.estimates import SPREAD
+from opdiff._evidence.distances import SPREAD
 from opdiff._run.job import Job
 from opdiff._trace.rewriting import rewrite
 from opdiff._trace.sketches import estimated_length, sketch_of

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from faults import planted, scaled
 from hypothesis import HealthCheck, given, settings
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 from support import assert_match, blamed, compare_runs, trace_of
 
 import opdiff
-from opdiff._align import align
-from opdiff._align.sequences import common_subsequence, longest_ordered
+from opdiff._match.align import align
+from opdiff._match.align.sequences import common_subsequence, longest_ordered
 
 QUICK = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -68,19 +69,22 @@ def test_renamed_functions_and_variables_still_pair():
     assert all(equal)
 
 
-def test_warm_up_pass_on_one_side_is_told_apart_by_its_values():
+@pytest.mark.parametrize("tolerance", [{}, {"rtol": 1e-5, "atol": 1e-6}], ids=len)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_extra_pass_on_one_side_is_told_apart_by_its_values(when, tolerance):
     main = load(Path("m/m.py"), SCRIPT)
 
-    def program(warm_up):
-        if warm_up == "before":
-            main(X.flip(0) * 3)
-        main(X if warm_up else X.double())
-        if warm_up == "after":
-            main(X.flip(0) * 3)
+    def program(extra):
+        if extra is not None and when == "before":
+            main(extra)
+        main(X.double() if extra is None else X)
+        if extra is not None and when == "after":
+            main(extra)
 
-    for warm_up in ("before", "after"):
-        assert_match(compare_runs(program, None, warm_up))
-        assert_match(compare_runs(program, None, warm_up, rtol=1e-5, atol=1e-6))
+    assert_match(compare_runs(program, None, X, **tolerance))
+    (finding,) = compare_runs(program, None, X.flip(0) * 3, **tolerance).findings
+    assert (finding.cause, finding.side) == ("structure", "candidate")
+    assert "more often than the reference" in finding.message
 
 
 def test_steps_marked_on_one_side_only_do_not_derail_it():

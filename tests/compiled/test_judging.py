@@ -155,13 +155,15 @@ def test_a_fault_beside_dropout_is_still_found():
     )
 
 
-def test_float32_between_fused_steps_is_a_match_with_a_note():
-    def program(compile):
-        compile(lambda a: (a + 256) - 256)(torch.randn(64, dtype=torch.bfloat16))
+def test_float32_between_fused_steps_is_a_match_unless_eager_is_ruined():
+    def shifted(by):
+        x = torch.randn(64, dtype=torch.bfloat16)
+        return against_eager(lambda compile: compile(lambda a: (a + by) - by)(x), "inductor")
 
-    report = against_eager(program, "inductor")
-    assert_match(report)
+    assert_match(report := shifted(16))
     assert "closer to the truth" in " ".join(str(report).split())
+    culprit = shifted(256).culprit
+    assert (culprit.op, culprit.cause, culprit.side) == ("aten.add", "precision", "reference")
 
 
 def without_casts(graph):

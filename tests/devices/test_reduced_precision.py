@@ -12,9 +12,9 @@ from support import assert_match, blamed, trace_of
 from torch.nn import functional as F
 
 import opdiff
+from opdiff._check import modes, rating
+from opdiff._check.kernels import check_kernel
 from opdiff._devices.environment import saturation_key
-from opdiff._judge import modes, rating
-from opdiff._judge.kernels import check_kernel
 
 SWITCH = 'torch.backends.cuda.matmul.fp32_precision = "ieee"'
 

@@ -12,7 +12,7 @@ import torch
 from support import ROOT, assert_match, blamed, call_cli
 
 import opdiff
-from opdiff._judge.garbage import UNINITIALISED
+from opdiff._graph.graph import UNINITIALISED
 
 SCRIPT = ROOT / "examples" / "train_transformer.py"
 OPTIONS = {

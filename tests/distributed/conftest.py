@@ -10,6 +10,8 @@ def runs(tmp_path_factory):
         scenarios |= {style: {}, f"{style}-again": {"is_rerun": True}}
         scenarios[f"{style}-fault"] = {"fault": "gelu"}
     scenarios |= {
+        "ddp-gradients": {"variant": "no_step"},
+        "ddp-summed": {"variant": "no_step sum_hook"},
         "ddp-adam": {"variant": "adam"},
         "tp-data": {"variant": "adam other_data"},
         "ddp-hook": {"variant": "hook small_buckets", "is_rerun": True},

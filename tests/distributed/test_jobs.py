@@ -65,6 +65,20 @@ def test_the_noise_that_adam_magnifies_hides_no_other_data(runs):
     assert only_finding(report) == (1, 1, "aten.native_layer_norm", "input")
 
 
+def test_reduced_gradients_are_results_although_no_optimizer_reads_them(runs):
+    single = single_process("gradients.h5", variant="no_step")
+    report = opdiff.compare(single, runs / "ddp-gradients")
+    assert_match(report)
+    assert "gradient of head.weight" in [each["name"] for each in report.to_dict()["results"]]
+    report = opdiff.compare(single, runs / "ddp-summed")
+    assert report.verdict == "diverged" and "2 times the reference's" in report.culprit.message
+
+
+def test_a_job_that_takes_more_steps_than_the_single_process_is_no_match(runs):
+    report = opdiff.compare(single_process("short.h5", steps=1), runs / "ddp")
+    assert (report.verdict, report.culprit.cause) == ("diverged", "structure")
+
+
 def test_other_buckets_and_a_comm_hook_are_no_divergence(runs):
     assert_match(opdiff.compare(runs / "ddp", runs / "ddp-hook"))
     assert_match(opdiff.compare(runs / "single.h5", runs / "ddp-hook"))

@@ -112,7 +112,8 @@ def test_a_given_tolerance_decides(against_reference, task):
 
 def test_calls_mean_the_same_as_the_aten_ops_that_they_become(imported):
     report = opdiff.check(imported("tensor-L1-many"))
-    assert_match(report)
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert "Not checked (no float64 reference): Tensor.where" in words(report)
     with opdiff.open(imported("tensor-L1-many")) as trace:
         names = [op.name for op in trace]
     expected = """conv1d batch_norm group_norm max_pool1d pad mse_loss scaled_dot_product_attention

@@ -269,7 +269,7 @@ def test_dropout_on_one_side_is_structure():
 
 @pytest.mark.parametrize("tolerance", [{}, {"rtol": 0.0, "atol": 0.0}])
 @pytest.mark.parametrize("how", ["whole", "part", "scatter"])
-def test_uninitialised_memory_raises_no_alarm(how, tolerance):
+def test_uninitialised_memory_is_a_finding_only_if_it_reaches_a_result(how, tolerance):
     def program():
         buffer = torch.empty(64)
         if how == "part":
@@ -285,8 +285,11 @@ def test_uninitialised_memory_raises_no_alarm(how, tolerance):
 
     traces = [trace_of(program, fault=garbage(value)) for value in (3.0, float("nan"))]
     report = opdiff.compare(*traces, **tolerance)
-    assert_match(report)
     assert report.coverage.skipped["uninitialised"] >= 2
+    if how == "whole":
+        assert blamed(report) == ("aten.empty", "input")
+    else:
+        assert_match(report)
 
 
 def test_write_through_numpy_matches_when_right_and_is_named_when_wrong():
@@ -302,10 +305,17 @@ def test_write_through_numpy_matches_when_right_and_is_named_when_wrong():
     assert finding.source.line == line_of(program, "empty_like")
 
 
-def test_sparse_tensors_are_counted_as_skipped():
-    report = compare_runs(lambda x: (x.relu().to_sparse() @ W.to(x.dtype)).tanh(), X.double(), X)
+def test_sparse_tensors_are_compared():
+    def program(side):
+        dtype, dim = side
+        sparse = torch.sparse.softmax(W.relu().to(dtype).to_sparse(), dim)
+        return (sparse @ W.to(dtype)).tanh()
+
+    report = compare_runs(program, (torch.float64, 0), (torch.float32, 0))
     assert_match(report)
-    assert report.coverage.skipped["sparse tensor"] == 1
+    assert not report.coverage.skipped
+    report = compare_runs(program, (torch.float64, 0), (torch.float32, 1))
+    assert blamed(report) == ("aten._sparse_softmax", "argument")
 
 
 def test_trace_that_ended_early_is_inconclusive():

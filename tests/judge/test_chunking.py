@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from opdiff._judge.chunking import CHUNK, dot
+from opdiff._evidence.chunking import CHUNK, dot
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

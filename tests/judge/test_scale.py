@@ -12,13 +12,18 @@ from support import assert_match, blamed, trace_of
 from torch.nn import functional as F
 
 import opdiff
-from opdiff._judge import chunking, compact, identical, metrics, rating
-from opdiff._judge.metrics import Tolerance, gap, measure
-from opdiff._judge.projecting import screen_matmul
-from opdiff._judge.replay import parts_of
-from opdiff._judge.sketched import judge_sketches
-from opdiff._judge.sketched.pairs import SketchedPair
-from opdiff._judge.slabs import cut_of
+from opdiff._check import rating
+from opdiff._check.projecting import screen_matmul
+from opdiff._check.slabs import cut_of
+from opdiff._compare.driver import compare_traces
+from opdiff._evidence import chunking, metrics
+from opdiff._evidence.metrics import Tolerance, gap, measure
+from opdiff._findings import packed
+from opdiff._graph.parts import parts_of
+from opdiff._graph.versions import NumberPairs
+from opdiff._match import identical
+from opdiff._match.align import align
+from opdiff._match.pairs import Pair
 
 
 def uneven(*shape):
@@ -168,20 +173,21 @@ def stretchy(eps):
             y = (y.t() @ x).tanh().double().float()
         cache[turn] = y.detach()[0]
         y = F.layer_norm(y, [4], eps=eps if turn == 1 else 1e-5) * y.sum().item()
-    y.sum().backward()
+    y.square().sum().backward()
 
 
 @pytest.mark.parametrize(("eps", "tolerance"), [(1e-5, {}), (1e-2, {}), (1e-2, {"rtol": 1e-6})])
 def test_settling_stretches_by_their_hashes_changes_no_report(eps, tolerance, monkeypatch):
     traces = trace_of(stretchy, 1e-5), trace_of(stretchy, eps)
     with opdiff.open(traces[0]) as left, opdiff.open(traces[1]) as right:
-        found = identical.stretches(left, right, opdiff._align.align(left, right))
-        assert sum(len(rows) for rows, kinds in found if kinds is not None) >= 20
-    monkeypatch.setattr(compact, "_BATCH", 16)
+        rows = align(left, right)
+        found = identical.stretches(rows, identical.equal_rows(left, right, rows))
+        assert sum(len(rows) for rows, are_settled in found if are_settled) >= 20
+    monkeypatch.setattr(packed, "_BATCH", 16)
     quick = opdiff.compare(*traces, **tolerance)
     assert quick.verdict == ("match" if eps == 1e-5 else "diverged")
     data = quick.to_dict()
-    monkeypatch.setattr(compact, "_BATCH", 10**6)
+    monkeypatch.setattr(packed, "_BATCH", 10**6)
     monkeypatch.setattr(identical, "_SHORTEST", math.inf)
     slow = opdiff.compare(*traces, **tolerance)
     assert data == slow.to_dict()
@@ -200,7 +206,7 @@ def test_damage_is_found_where_the_hashes_agree():
 
 def test_number_pairs_hold_what_a_dict_holds():
     draw = random.Random(0).randrange
-    pairs, model = compact.NumberPairs(), {}
+    pairs, model = NumberPairs(), {}
     for turn in range(3000):
         version = draw(4), draw(-1, 700)
         assert pairs.get(version) == model.get(version)
@@ -221,11 +227,11 @@ def test_differing_sketches_keep_no_op_alive():
             chain(dtype)
 
     def alive():
-        return sum(type(item) is SketchedPair for item in gc.get_objects())
+        return sum(type(item) is Pair for item in gc.get_objects())
 
     counts, before = [], alive()
     with opdiff.open("torch.float64.h5") as left, opdiff.open("torch.float32.h5") as right:
-        outcome = judge_sketches(
+        outcome = compare_traces(
             left,
             right,
             Tolerance(),

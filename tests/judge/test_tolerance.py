@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import assert_match, blamed, compare_runs, trace_of
 
 import opdiff
-from opdiff._judge.metrics import Tolerance, measure
+from opdiff._evidence.metrics import Tolerance, measure
 
 QUICK = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

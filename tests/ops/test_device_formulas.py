@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import opdiff
-from opdiff._judge.rating import judge_op
-from opdiff._judge.replay import obstacle
+from opdiff._check.rating import judge_op
+from opdiff._check.replay import obstacle
 from opdiff._ops.references import FORMULAS
 from opdiff._trace.arguments import Slot
 

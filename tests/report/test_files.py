@@ -15,7 +15,7 @@ from report_support import Block, csv_rows, hostile_report, train, wrong_gelu
 from support import ROOT, compare_runs, trace_of
 
 import opdiff
-from opdiff._judge import rating
+from opdiff._check import rating
 from opdiff._report.page import evidence, pictures
 from opdiff._report.spreadsheet import inert
 
@@ -180,7 +180,7 @@ def test_a_report_outlives_its_traces_and_never_draws_another_run(traces):
 
 def test_a_trace_without_excerpts_shows_its_one_line_and_no_file_is_read():
     report = opdiff.check(ROOT / "golden/format-1.h5")
-    assert csv_rows(report) and "MATCH" in words_of(report)
+    assert csv_rows(report) and "INCONCLUSIVE" in words_of(report)  # it has a sparse tensor
     with planted("abs", scaled(0.1), when=lambda x: x.dtype == torch.float32):
         report = opdiff.check(ROOT / "golden/format-1.h5", on="cpu")
     source = report.culprit.source

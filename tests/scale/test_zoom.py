@@ -16,7 +16,7 @@ DEEP = {"width": 64, "depth": 4, "count": 1}
 
 @pytest.fixture(autouse=True)
 def _small_budget(monkeypatch):
-    monkeypatch.setattr("opdiff._judge.sketched.zooming._SMALLEST_BUDGET", 100_000)
+    monkeypatch.setattr("opdiff._compare.zooming._SMALLEST_BUDGET", 100_000)
 
 
 def zoomed(reference, candidate):
@@ -77,7 +77,7 @@ def test_a_clean_pair_still_matches_with_some_ops_stored():
 
 
 def test_a_finding_that_zooming_cannot_settle_asks_for_no_second_zoom(monkeypatch):
-    monkeypatch.setattr("opdiff._judge.sketched.zooming._SMALLEST_BUDGET", 1 << 23)
+    monkeypatch.setattr("opdiff._compare.zooming._SMALLEST_BUDGET", 1 << 23)
 
     def program(name, activation, dtype, **options):
         torch.manual_seed(0)

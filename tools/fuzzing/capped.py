@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from opdiff import OpdiffError
-from opdiff._judge.replay import CannotReplay
+from opdiff._check.replay import CannotReplay
 
 MEMORY = 2 << 30  # beyond what the process has when it forks
 SECONDS = 10

@@ -49,7 +49,9 @@ def run(module, side, dtype, recording=None):
 def _tensors(value):
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors(item)]
-    return [value.detach()] if isinstance(value, torch.Tensor) else []
+    if not isinstance(value, torch.Tensor | None):  # no trace can show a number that Python made
+        raise TypeError(f"a result is a {type(value).__name__}")
+    return [] if value is None else [value.detach()]
 
 
 def gap(expected, actual):

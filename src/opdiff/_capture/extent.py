@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from opdiff._capture.filters import Filter, GivenNumbers, Numbers
 from opdiff._capture.storing import parse_size
 from opdiff._errors import OpdiffError
+from opdiff._trace.filters import Filter, GivenNumbers, Numbers
 
 
 def check_level(level: str) -> None:

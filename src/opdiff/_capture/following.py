@@ -14,8 +14,8 @@ from torch import Tensor
 from opdiff._errors import OpdiffError
 from opdiff._ops.choices import CHOICES, POOLS
 from opdiff._trace import Frame, Trace, Value
+from opdiff._trace.schema import FOLLOWED
 
-FOLLOWED = "opdiff.followed"
 SELECTIONS = (CHOICES - POOLS.keys()) | {"aten.multinomial"}
 
 

@@ -10,8 +10,7 @@ import torch
 import xxhash
 
 from opdiff._capture.calls import Call, Correction, Distribution
-from opdiff._capture.filters import Filter
-from opdiff._capture.following import FOLLOWED, Follower
+from opdiff._capture.following import Follower
 from opdiff._capture.forms import Forms
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
@@ -28,7 +27,9 @@ from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
+from opdiff._trace.filters import Filter
 from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
+from opdiff._trace.schema import FOLLOWED
 from opdiff._trace.writer import Place, TraceWriter
 
 

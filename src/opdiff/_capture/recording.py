@@ -11,13 +11,13 @@ from typing import Self
 from opdiff._capture.calls import Correction
 from opdiff._capture.distributed.launch import own_file, own_trace, rank_note
 from opdiff._capture.extent import Extent
-from opdiff._capture.filters import Filter, GivenNames, GivenNumbers
 from opdiff._capture.following import Follower
 from opdiff._capture.hooks import attached
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.storing import Storing
 from opdiff._capture.syncing import SyncedRandomness
 from opdiff._errors import OpdiffError
+from opdiff._trace.filters import Filter, GivenNames, GivenNumbers
 from opdiff._trace.writer import TraceWriter
 
 

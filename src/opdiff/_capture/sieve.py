@@ -2,9 +2,9 @@
 
 import functools
 
-from opdiff._capture.filters import Filter, as_typed
 from opdiff._capture.ranks import current_rank
 from opdiff._capture.steps import Steps
+from opdiff._trace.filters import Filter, as_typed
 
 
 class Sieve:

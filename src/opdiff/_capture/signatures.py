@@ -11,10 +11,6 @@ from opdiff._ops.products import PRODUCTS
 from opdiff._ops.traits import functional_name
 
 _ENUM_TYPES = ("ScalarType", "Layout", "MemoryFormat")  # their defaults read as plain integers
-_ALLOCATIONS = tables.ALLOCATIONS | tables.names("""
-    _empty_affine_quantized _empty_per_channel_affine_quantized empty_quantized
-    _sparse_compressed_tensor_with_dims
-""")
 _TRAINING_FLAGS = ("training", "use_input_stats")
 
 
@@ -82,14 +78,14 @@ def signature_of(func: Any) -> Signature | None:
         ),
         writes=() if only_metadata else tuple(written),
         views=only_metadata or (func.is_view and not may_copy),
-        allocates=functional_name(name) in _ALLOCATIONS,
+        allocates=functional_name(name) in tables.ALLOCATIONS,
         scatters=functional_name(name) in tables.SCATTERS,
         seeded=seeded,
         may_draw=seeded or func.namespace != "aten",
         multiplies=name in PRODUCTS,
         is_ordinary=func.namespace == "aten"
         and not (written or seeded or may_copy or name in tables.UNDECLARED_WRITES)
-        and functional_name(name) not in _ALLOCATIONS,
+        and functional_name(name) not in tables.ALLOCATIONS,
         is_self_contained=func.namespace == "aten"
         and (func.is_view or torch.Tag.pointwise in func.tags or name in PRODUCTS),
     )

@@ -7,9 +7,9 @@ import shutil
 import warnings
 from pathlib import Path
 
-from opdiff._capture.filters import Numbers
 from opdiff._capture.ranks import current_rank
 from opdiff._errors import OpdiffError
+from opdiff._trace.filters import Numbers
 from opdiff._trace.sketches import LARGEST_WHOLE
 from opdiff._trace.writer import TraceWriter
 

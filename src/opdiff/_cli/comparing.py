@@ -39,7 +39,7 @@ def compare(
       opdiff compare before.h5 after.h5 --rtol 1e-3 --atol 1e-5
     """
     prefer_huge_pages()
-    from opdiff._judge.metrics import Tolerance
+    from opdiff._evidence.metrics import Tolerance
     from opdiff._report.comparing import compare_as_command
 
     outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
@@ -102,10 +102,10 @@ def run(
     """
     prefer_huge_pages()
     from opdiff._capture.extent import Extent
-    from opdiff._capture.filters import Filter
-    from opdiff._judge.metrics import Tolerance
+    from opdiff._evidence.metrics import Tolerance
     from opdiff._run.compiling import Compiling
     from opdiff._run.pair import Options, find_program, run_program
+    from opdiff._trace.filters import Filter
 
     found = find_program(program, arguments or ())
     outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
@@ -183,8 +183,7 @@ def _load(imports: list[str] | None) -> None:
 def _conclude(
     report: "Report", outputs: Outputs, list_ops: bool, closing: list[str] | None = None
 ) -> NoReturn:
-    from opdiff._report.estimated import estimate_table
-    from opdiff._report.screen import difference_table
+    from opdiff._report.screen import difference_table, estimate_table
 
     if not outputs.takes_standard_output:
         data = report.to_dict() if list_ops else {}

@@ -36,7 +36,8 @@ def import_(
       opdiff compare gpu.h5 npu.h5
     """
     from opdiff._import import import_dump
-    from opdiff._report.text import counted, paragraph, printable
+    from opdiff._printable import printable
+    from opdiff._report.text import counted, paragraph
 
     with progress_bar() as progress:
         traces = import_dump(

@@ -84,12 +84,12 @@ def record(
 
     from opdiff._capture.distributed.launch import own_file, own_trace
     from opdiff._capture.extent import Extent
-    from opdiff._capture.filters import Filter
     from opdiff._devices.targets import parse_target
     from opdiff._run.compiling import Compiling
     from opdiff._run.job import Job
     from opdiff._run.pair import check_program, find_program
     from opdiff._run.scripts import Script
+    from opdiff._trace.filters import Filter
     from opdiff._trace.writer import check_destination
 
     extent = Extent.parse(level, Filter.parse(steps, modules, ops, phases, ranks), max_size, zoom)

@@ -33,9 +33,10 @@ def repro(
     \b
       opdiff repro cuda.h5 npu.h5 -o repro.py
     """
-    from opdiff._judge.metrics import Tolerance
+    from opdiff._evidence.metrics import Tolerance
+    from opdiff._printable import printable
     from opdiff._report.reproducer import SHRINK_SECONDS, write_reproducer
-    from opdiff._report.text import paragraph, printable
+    from opdiff._report.text import paragraph
     from opdiff._run.loading import load
 
     for name in imports or ():

@@ -1,6 +1,6 @@
 """The frozen results of a comparison. Every kind of report renders these."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ Cause = Literal[
     "kernel", "precision", "compiler", "argument", "input", "random", "structure", "tolerance"
 ]
 Verdict = Literal["match", "diverged", "inconclusive"]
+Progress = Callable[[str, int, int], None]  # the stage, then how much of it is done, of how much
 SIDES: tuple[Side, Side] = ("reference", "candidate")
 
 
@@ -68,6 +69,12 @@ class Finding:
     def at(cls, op: Op, side: Side, cause: Cause, message: str, **extras: Any) -> "Finding":
         where = op.phase, op.step, op.module, op.source, op.index
         return cls(op.name, op.overload, cause, side, *where, message, op.user_source, **extras)
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether it rests on an estimate, where a replay might name the kernel and the side."""
+        is_numeric = self.cause in ("kernel", "precision", "structure", "tolerance")
+        return is_numeric and self.error is None and "estimate" in self.details
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +183,30 @@ class Confirmation:
 
 
 @dataclass(frozen=True, slots=True)
+class ResultGap:
+    """One result that both sides gave, and its distance in relative L2, where that is known.
+
+    `shown_by` says why the two are one quantity: they are "identical", the "same ops" made them
+    from the same leaves, their "twins" agree, or their recorded "values" do.
+    """
+
+    name: str
+    kind: str
+    step: int
+    relative_l2: float | None
+    shown_by: str
+
+
+@dataclass(frozen=True, slots=True)
+class Zoom:
+    """The ops that one side should store. `command` follows `opdiff record -o TRACE`."""
+
+    ops: str
+    size: int
+    command: tuple[str, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     findings: tuple[Finding, ...]
     coverage: Coverage
@@ -184,6 +215,9 @@ class Outcome:
     notes: tuple[str, ...] = ()
     unpaired: tuple[Unpaired, ...] = ()
     differences: Sequence[Difference] = ()
+    estimates: Sequence[Estimate] | None = None  # where either trace holds sketches
+    results: tuple[ResultGap, ...] = ()
+    zoom: Mapping[Side, Zoom] = field(default_factory=dict)
     drift: tuple[Drift, ...] = ()
     contributions: tuple[Contribution, ...] = ()
     agreeing_before: int = 0

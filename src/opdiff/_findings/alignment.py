@@ -1,15 +1,20 @@
 """Which op was held against which, and what came of each row."""
 
-import math
 from array import array
+from typing import Self
+
+import numpy as np
+
+from opdiff._trace.schema import Table
 
 UNJUDGED, COMPARED, IDENTICAL = "", "compared", "identical"
+UNPAIRED = "unpaired"
 
 
 class Alignment:
     """Columns, since there may be millions of rows. A side that has no op in a row holds -1.
 
-    A row's state is a position in `states`: one of the three above, or why it was skipped.
+    A row's state is a position in `states`: one of the first three above, or why it was skipped.
     """
 
     def __init__(self) -> None:
@@ -17,25 +22,25 @@ class Alignment:
         self.states = {UNJUDGED: 0, COMPARED: 1, IDENTICAL: 2}
         self.ratings = array("d")  # triples: row, own error, budget
 
+    @classmethod
+    def of(cls, reference: Table, candidate: Table) -> Self:
+        made = cls()
+        made.reference.frombytes(reference.astype(np.intc).tobytes())
+        made.candidate.frombytes(candidate.astype(np.intc).tobytes())
+        made.state.frombytes(np.zeros(len(candidate), np.intc).tobytes())
+        return made
+
     def __len__(self) -> int:
         return len(self.state)
 
-    def add(self, reference: int | None, candidate: int | None) -> None:
-        self.reference.append(-1 if reference is None else reference)
-        self.candidate.append(-1 if candidate is None else candidate)
-        self.state.append(0)
+    def settle(self, rows: int | slice | Table, state: str) -> None:
+        np.frombuffer(self.state, np.intc)[rows] = self.states.setdefault(state, len(self.states))
 
-    def compared(self, position: int, state: str = COMPARED) -> None:
-        """`position` counts rows from 1."""
-        if position:
-            self.state[position - 1] = self.states[state]
+    def are(self, *states: str) -> Table:
+        """For each row, whether it is in one of these states."""
+        return np.isin(self.state, [self.states.get(state, -1) for state in states])
 
-    def skipped(self, reason: str) -> None:
-        """Of the last row. Skips that are counted after the walk leave a judged row as it is."""
-        if self.state and not self.state[-1]:
-            self.state[-1] = self.states.setdefault(reason, len(self.states))
-
-    def rated(self, error: float | None, budget: float | None) -> None:
-        """Of the last row, where its op was replayed but has no `Difference` to say so."""
-        if error is not None:
-            self.ratings.extend((len(self) - 1, error, math.nan if budget is None else budget))
+    def rate(self, rows: Table, errors: Table, budgets: Table) -> None:
+        """Rows whose op was replayed, but has no `Difference` to say so."""
+        triples = np.stack([rows, errors, budgets], 1)
+        self.ratings.frombytes(triples[~np.isnan(errors)].astype(np.float64).tobytes())

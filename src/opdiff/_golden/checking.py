@@ -10,13 +10,13 @@ from typing import Self
 
 from opdiff._capture.extent import check_level
 from opdiff._capture.recording import Recording
+from opdiff._check.replay import plain_torch
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._golden.contents import write_filtered, write_golden
 from opdiff._golden.files import keep_candidate, replace_atomically
-from opdiff._judge.replay import plain_torch
 from opdiff._ops.registry import check_tolerances
+from opdiff._printable import printable
 from opdiff._report import Report, compare
-from opdiff._report.text import printable
 from opdiff._trace import Trace
 
 __tracebackhide__ = True  # pytest and unittest then show the test's own line

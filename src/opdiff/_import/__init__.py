@@ -1,7 +1,5 @@
-"""Turns msProbe dumps into traces, and judges such traces, whose dataflow has gaps."""
+"""Turns msProbe dumps into traces."""
 
 from opdiff._import.converting import import_dump
-from opdiff._import.judging import judge_imported
-from opdiff._import.writing import is_imported
 
-__all__ = ["import_dump", "is_imported", "judge_imported"]
+__all__ = ["import_dump"]

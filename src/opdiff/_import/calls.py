@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from opdiff._import.files import read_json
 from opdiff._import.stacks import read_stacks
 from opdiff._trace import Frame
 from opdiff._trace.arguments import CONSTANTS, Unrecorded
+from opdiff._trace.model import Statistics
 
 _API = re.compile(r"(?P<api>\w+\.[\w.]+)\.(?P<count>\d+)\.(?P<way>forward|backward)")
 _MODULE = re.compile(
@@ -25,15 +26,6 @@ _OPTIMIZERS = ("torch/optim/", "torch/nn/utils/clip_grad.py")
 _TASKS = ("statistics", "tensor")
 _DEEPEST = 32
 _LONGEST_NAME = 4096
-
-
-class Statistics(NamedTuple):
-    """msProbe has no mean or norm of integers, and nothing at all of some formats."""
-
-    max: float | None
-    min: float | None
-    mean: float | None
-    norm: float | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from opdiff._errors import OpdiffError
 from opdiff._import.calls import read_calls
 from opdiff._import.files import Steps, find_ranks
-from opdiff._import.writing import FIRST_STEP, IMPORTED_FROM, StepWriter
+from opdiff._import.writing import StepWriter
+from opdiff._trace.schema import FIRST_STEP, IMPORTED_FROM
 from opdiff._trace.writer import TraceWriter, check_destination
 
 _OF_STATISTICS = (

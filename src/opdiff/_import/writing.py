@@ -12,21 +12,13 @@ import xxhash
 from opdiff._import.aten import spell
 from opdiff._import.calls import Call, Dumped
 from opdiff._import.files import read_tensor
-from opdiff._trace import Layout, Trace, schema
+from opdiff._trace import Layout, schema
 from opdiff._trace.arguments import Unrecorded, encode, leaves
-from opdiff._trace.schema import NONE
+from opdiff._trace.schema import NONE, ONLY_STATISTICS, STATISTICS
 from opdiff._trace.writer import Place, TraceWriter
 
-IMPORTED_FROM, FIRST_STEP = "imported from", "first dumped step"  # keys of the environment
-# An op that lacks a tensor has one more argument: the statistics of its inputs, then its outputs.
-STATISTICS = "dumped statistics"
-ONLY_STATISTICS = "only statistics were dumped"
 # What these return may be uninitialised memory, whole or in part.
 _UNDEFINED = re.compile(r"\.(new_)?empty|\.resize_|\.__setitem__$")
-
-
-def is_imported(trace: Trace) -> bool:
-    return IMPORTED_FROM in trace.environment
 
 
 def _encode(item: Any, tensors: list[Dumped]) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from opdiff._blame.compiled.findings import listed
 from opdiff._findings import Finding
-from opdiff._judge.compiled.calls import twin_of
-from opdiff._judge.compiled.findings import listed
+from opdiff._graph.calls import twin_of
 from opdiff._narrow.misreading import misreadings
 from opdiff._narrow.search import OutOfTime, Search
 from opdiff._narrow.staging import find_stage

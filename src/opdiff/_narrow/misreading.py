@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from opdiff._capture.compiled.pieces import choosable
 from opdiff._capture.compiled.scopes import tensors_in
 from opdiff._capture.compiled.state import without_effect
-from opdiff._judge.metrics import differences, gap
+from opdiff._evidence.metrics import differences, gap
 from opdiff._narrow.trials import Failure
 
 _EXPLAINED = 0.1  # of the distance between eager and compiled

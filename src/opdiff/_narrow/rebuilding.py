@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from opdiff._capture.compiled.graphs import Backend, Graph
+from opdiff._check.replay import obstacle
 from opdiff._errors import OpdiffError
-from opdiff._judge.compiled.calls import twin_of
-from opdiff._judge.replay import obstacle
+from opdiff._graph.calls import twin_of
 from opdiff._ops import traits
 from opdiff._ops.graphs import node_of
 from opdiff._trace import Op, Trace, Value

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from opdiff._blame.compiled.judge import CompiledJudge
+from opdiff._blame.ledger import Ledger
 from opdiff._capture.compiled.graphs import Backend
 from opdiff._capture.compiled.pieces import Piece, tapping
 from opdiff._capture.compiled.scopes import tensors_in
 from opdiff._capture.compiled.state import without_effect
 from opdiff._capture.mode import muted
 from opdiff._capture.recording import Recording
+from opdiff._check.replay import plain_torch
+from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import Finding
-from opdiff._judge.compiled.judge import CompiledJudge
-from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.ledger import Ledger
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.replay import plain_torch
+from opdiff._graph.graph import Graph
 from opdiff._ops import traits
 from opdiff._ops.graphs import OpKey, keys_of
 from opdiff._trace import Trace
@@ -117,13 +117,10 @@ def results_of(
 
 
 def _first_finding(trace: Trace, symptom: Symptom) -> Finding | None:
-    ledger = Ledger()
-    judge = CompiledJudge(Dataflow("candidate", trace), ledger, Tolerance())
-    for op in trace:
-        if op.name == GRAPH_OUTPUTS:
-            judge.judge(op)
+    judge = CompiledJudge(Graph("candidate", trace), Ledger(), Tolerance())
+    findings = [judge.judge(op) for op in trace.named(GRAPH_OUTPUTS)]
     if symptom.kind == "aliasing":
         return judge.alias_before(None)
     # Cut out of a 16-bit model, any cast would look as if its rounding were wanted.
-    found = (each for each in ledger.findings() if each.cause == "compiler")
+    found = (each for each in findings if each and each.cause == "compiler")
     return next((each for each in found if kind_of(each) == symptom.kind), None)

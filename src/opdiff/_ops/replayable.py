@@ -30,6 +30,8 @@ EXACT = (MOVES - names("_pin_memory _copy_from prims.device_put")) | names("""
     _amp_foreach_non_finite_check_and_unscale _amp_update_scale
 """)
 
+# Exact ops that take a few elements of one tensor, in whatever dtype it has.
+LOOKUPS = names("embedding index index_select")
 # What makes an exact op's result depend on its dtype: the op itself, or a scalar cast to it.
 DTYPE_BOUND = names("""
     nextafter frexp nan_to_num histc complex scalar_tensor _amp_update_scale

@@ -16,6 +16,8 @@ def _each(text: str, *facts: str | int) -> dict[str, tuple]:  # type: ignore[typ
 ALLOCATIONS = names("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as
     prims.empty prims.empty_strided prims.empty_permuted npu.empty_with_format
+    _empty_affine_quantized _empty_per_channel_affine_quantized empty_quantized
+    _sparse_compressed_tensor_with_dims
 """)
 
 # Casts and copies: the same numbers in another dtype, place or order.
@@ -127,7 +129,7 @@ INCIDENTAL_ARGUMENTS = frozenset({
     "memory_format", "non_blocking", "generator", "output_mask", "cudnn_enable", "cudnn_enabled",
     "bias_sizes", "sparse_grad", "out_int32", "return_debug_mask", "compute_log_sumexp", "unsafe",
     "grad_input_mask", "max_q", "max_k", "acl_format", "customize_dtype", "gen_mask_parallel",
-    "sync", "softmax_layout", "numels", "exchange",
+    "sync", "softmax_layout", "numels", "exchange", "dumped statistics",
 })  # fmt: skip
 
 # The argument of a backward op that says which side of a kink the forward pass took.

@@ -17,6 +17,7 @@ from opdiff._trace.arguments import Slot, leaves, positions
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS
 
 Role = Literal["view", "allocation", "move", "read", "compute"]
+ROLES: tuple[Role, ...] = ("view", "allocation", "move", "read", "compute")
 UNSCALING = "aten._amp_foreach_non_finite_check_and_unscale_"
 _UNREGISTERED = Registration()
 _per_op = functools.lru_cache(512)
@@ -87,6 +88,8 @@ def unread_arguments(name: str) -> Collection[str]:
 def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
     """The inputs whose elements matter, by argument name and place within that argument."""
     unread = unread_arguments(op.name)
+    if op.arguments.get("beta") == 0 and functional_name(op.name) in replayable.MATMULS:
+        unread = ("self",)  # torch promises that not even a NaN in it is passed on
     overwrites = "out" in op.overload or not op.name.startswith("aten.")
     return {
         (name, place): op.input_values[position]

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opdiff._printable import printable
 from opdiff._profile.results import Kernels, Memory, ModuleRow
-from opdiff._report.text import aligned, counted, paragraph, printable
+from opdiff._report.text import aligned, counted, paragraph
 
 _LONGEST_NAME = 72
 _MOST_SHAPES = 2

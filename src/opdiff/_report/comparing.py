@@ -1,21 +1,19 @@
-"""Opens traces, has them judged, and wraps the outcome in a report."""
+"""The public entries: they open the traces, call the driver, and wrap its outcome in a report."""
 
 import os
 import sys
 from pathlib import Path
 
+from opdiff._blame.collectives import with_lone_collectives
+from opdiff._compare import workers
+from opdiff._compare.alone import check_trace
+from opdiff._compare.driver import compare_traces
+from opdiff._compare.jobs import check_job, compare_jobs
 from opdiff._errors import OpdiffError
-from opdiff._findings import Side
-from opdiff._import import is_imported
-from opdiff._judge import Progress
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.ranks.collectives import with_lone_collectives
-from opdiff._judge.sketched import SketchedOutcome
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import Progress, Side
 from opdiff._ops.registry import check_tolerances
-from opdiff._report.estimated import EstimatedReport
-from opdiff._report.judging import judge_alone, judge_traces
-from opdiff._report.ranks import workers
-from opdiff._report.ranks.comparing import check_job, compare_jobs
+from opdiff._report.ranks.report import RanksReport
 from opdiff._report.report import Report
 from opdiff._trace import Trace
 from opdiff._trace.folders import is_folder
@@ -48,16 +46,15 @@ def compare_files(
 ) -> Report:
     check_tolerances(*tolerance)
     if is_folder(reference) or is_folder(candidate):
-        report = compare_jobs(Path(reference), Path(candidate), tolerance, progress, workers.alone)
-        assert report is not None
-        return report
+        job = compare_jobs(Path(reference), Path(candidate), tolerance, progress, workers.alone)
+        assert job is not None
+        return RanksReport(job, tolerance)
     with Trace(reference) as left, Trace(candidate) as right:
         traces: dict[Side, Trace] = {"reference": left, "candidate": right}
-        outcome = judge_traces(left, right, tolerance, progress)
-        if not (tolerance.is_given or is_imported(left) or is_imported(right)):
+        outcome = compare_traces(left, right, tolerance, progress)
+        if not (tolerance.is_given or left.is_imported):
             outcome = with_lone_collectives(outcome, traces)
-        kind = EstimatedReport if isinstance(outcome, SketchedOutcome) else Report
-        return kind(outcome, traces, tolerance)
+        return Report(outcome, traces, tolerance)
 
 
 def compare_as_command(
@@ -66,21 +63,21 @@ def compare_as_command(
     """Under torchrun the processes share the ranks, and all but the first exit here, silently."""
     if not workers.is_launched():
         return compare_files(reference, candidate, tolerance, progress)
-    is_first, report = os.environ.get("RANK") == "0", None
+    is_first, job = os.environ.get("RANK") == "0", None
     try:
         check_tolerances(*tolerance)
         if is_folder(reference) or is_folder(candidate):
             shown = progress if is_first else no_progress
-            report = compare_jobs(reference, candidate, tolerance, shown, workers.shared)
+            job = compare_jobs(reference, candidate, tolerance, shown, workers.shared)
         elif is_first:
             return compare_files(reference, candidate, tolerance, progress)
     except OpdiffError as error:
         if is_first:
             raise
         workers.give_up(error)
-    if report is None:
+    if job is None:
         sys.exit(0)
-    return report
+    return RanksReport(job, tolerance)
 
 
 def check(trace: FilePath, *, on: str | None = None) -> Report:
@@ -98,6 +95,6 @@ def check(trace: FilePath, *, on: str | None = None) -> Report:
 
 def check_file(path: FilePath, on: str | None, progress: Progress) -> Report:
     if is_folder(path):
-        return check_job(Path(path), on, progress)
+        return RanksReport(check_job(Path(path), on, progress), Tolerance(), on)
     with Trace(path) as trace:
-        return Report(judge_alone(trace, on, progress), {"candidate": trace}, on=on)
+        return Report(check_trace(trace, on, progress), {"candidate": trace}, on=on)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from opdiff._capture.filters import in_module
-from opdiff._judge import Progress
-from opdiff._judge.estimates import sketched_source
-from opdiff._judge.wording import number
+from opdiff._evidence.distances import sketched_source
+from opdiff._findings import Progress
+from opdiff._findings.wording import number
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact
-from opdiff._report.text import counted, paragraph, printable, table
+from opdiff._printable import printable
+from opdiff._report.text import counted, paragraph, table
 from opdiff._trace import Op, Trace, Value
+from opdiff._trace.filters import in_module
 
 _NON_FINITE = "NaN", "infinity"
 

@@ -24,6 +24,7 @@ _BY_SYMPTOM = {
     "collapsed values": "Keep these values in float32, or as integers, until after they are used.",
     "stalled sum": "Keep the running total in float32.",
     "flipped choice": "Compute the scores that the choice depends on in float32.",
+    "accumulated rounding": "Keep the weights, or more of the layers up to here, in float32.",
     "lost digits": "Do this op and the next in a wider dtype, or rearrange them not to cancel.",
 }
 
@@ -31,6 +32,8 @@ _BY_SYMPTOM = {
 def remedy(finding: Finding) -> str:
     if finding.cause == "precision":
         return _BY_SYMPTOM[finding.details["how"]]
+    if "uninitialised" in finding.details:
+        return "Fill this tensor, as torch.zeros does, or write all of it before it is read."
     if "removed_cast" in finding.details:
         return "Set torch._inductor.config.emulate_precision_casts = True before compiling."
     if "compiled" in finding.details:

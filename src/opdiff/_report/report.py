@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Verdict
-from opdiff._judge.generation import with_calls
-from opdiff._judge.metrics import Tolerance
 from opdiff._report import environments
 from opdiff._report.destinations import write_text
 from opdiff._report.parts import Part
@@ -19,6 +18,7 @@ from opdiff._report.screen import render
 from opdiff._report.sentences import Context
 from opdiff._report.spreadsheet import csv_text
 from opdiff._report.subject import Subject
+from opdiff._report.zoom import zoom_advice
 from opdiff._trace import Frame, Trace
 
 SCHEMA = 1
@@ -45,7 +45,7 @@ class Report:
     ) -> None:
         self.traces: dict[Side, Path] = {side: trace.path for side, trace in traces.items()}
         self.confirmation: Confirmation | None = None
-        self._outcome, self._tolerance, self._on = with_calls(outcome, traces), tolerance, on
+        self._outcome, self._tolerance, self._on = outcome, tolerance, on
         self._environments = {side: trace.environment for side, trace in traces.items()}
         self._parts = [Part.of(self._outcome, traces)]
         self._figures: Sequence[Any] = ()
@@ -80,6 +80,7 @@ class Report:
             **plain(
                 {
                     "coverage": outcome.coverage,
+                    "results": outcome.results,
                     "unpaired": outcome.unpaired,
                     "doubts": outcome.doubts,
                     "notes": outcome.notes,
@@ -94,7 +95,11 @@ class Report:
                     "differences": list(outcome.differences),
                 }
             ),
+            **({} if outcome.estimates is None else self._estimated()),
         }
+
+    def _estimated(self) -> dict[str, Any]:
+        return {"estimates": list(map(plain, self._outcome.estimates or ())), "zoom": zoom_of(self)}
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, to read offline or attach to a ticket.
@@ -127,7 +132,8 @@ class Report:
     @property
     def _context(self) -> Context:
         differing = environments.differences(self._environments)
-        return Context(self.traces, self._tolerance, self._on, self.confirmation, differing)
+        advice = zoom_advice(self._outcome, self.traces)
+        return Context(self.traces, self._tolerance, self._on, self.confirmation, differing, advice)
 
     def __str__(self) -> str:
         return render(self._outcome, self._context)
@@ -145,6 +151,11 @@ def as_text(report: Report, kind: str) -> Iterator[str]:
         from opdiff._report.page import page_html
 
         yield page_html(report._subject)
+
+
+def zoom_of(report: Report) -> dict[Side, str]:
+    """For each side that should be recorded again, the ops to store."""
+    return {side: zoom.ops for side, zoom in report._outcome.zoom.items()}
 
 
 def keep_figures(report: Report) -> None:

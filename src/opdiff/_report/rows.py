@@ -8,9 +8,9 @@ import numpy as np
 
 from opdiff._findings import SIDES, Finding, Outcome, Side
 from opdiff._findings.alignment import COMPARED, IDENTICAL, UNJUDGED
-from opdiff._judge.wording import other
+from opdiff._findings.wording import other
+from opdiff._printable import printable
 from opdiff._report.parts import Part
-from opdiff._report.text import printable
 from opdiff._trace.outline import Outline
 from opdiff._trace.schema import KINDS, NONE, PHASES, Table
 
@@ -103,7 +103,7 @@ class Rows:
                 getattr(difference if n in _ERRORS else difference.metrics, n) for n in FIGURES
             )
             table[row_of[difference.candidate_index]] = tuple(listed)
-        for estimate in getattr(outcome, "estimates", ()):
+        for estimate in outcome.estimates or ():
             figures["relative_l2"][row_of[estimate.candidate_index]] = estimate.relative_l2
         return figures
 

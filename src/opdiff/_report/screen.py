@@ -1,13 +1,15 @@
 """The one-screen report."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opdiff._findings import Drift, Finding, Outcome
-from opdiff._judge.wording import number, percent
+from opdiff._findings.wording import number, percent
+from opdiff._printable import printable
 from opdiff._report import compiled, sentences
 from opdiff._report.remedies import remedy
 from opdiff._report.sentences import Context
-from opdiff._report.text import counted, paragraph, printable, table
+from opdiff._report.text import counted, paragraph, table
 from opdiff._trace import Frame
 
 _OTHER_FINDINGS = 5
@@ -30,7 +32,11 @@ def render(outcome: Outcome, context: Context) -> str:
             _coverage(outcome) + [printable(f"  Next: {command}")] * bool(command),
         ]
     else:
-        blocks += [_drift(outcome), token, _coverage(outcome)]
+        blocks += [
+            paragraph(sentences.results(outcome)) + _drift(outcome),
+            token,
+            _coverage(outcome),
+        ]
     blocks.append(list(context.advice))
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -114,8 +120,8 @@ def _drift(outcome: Outcome) -> list[str]:
         rows = [[f"step {steps[at].step}", _drift_of(steps[at])] for at in shown]
         lines = ["  The results drifted, in relative L2:", *table(rows, "    ")]
     if shares := outcome.contributions[:3]:
-        rows = [[f"{100 * s.share:3.0f}%", s.op, str(s.source or "")] for s in shares]
-        lines += ["  The rounding that adds most to the outputs' drift:", *table(rows, "    ")]
+        rows = [[f"{int(100 * s.share + 1e-6):3}%", s.op, str(s.source or "")] for s in shares]
+        lines += ["  The rounding that adds most to the drift:", *table(rows, "    ")]
     return lines
 
 
@@ -143,4 +149,13 @@ def difference_table(rows: Sequence[Mapping[str, object]]) -> list[str]:
             f"{metrics['reference_nans']}/{metrics['candidate_nans']}",
             f"{metrics['reference_infinities']}/{metrics['candidate_infinities']}",
         ])  # fmt: skip
+    return table(cells, "")
+
+
+def estimate_table(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Every pair that is not identical, from the `estimates` of `to_dict()`."""
+    cells = [["op", "name", "module", "relative L2, estimated", "at least", "at most"]]
+    for row in rows:
+        figures = (number(float(row[name])) for name in ("relative_l2", "low", "high"))
+        cells.append([str(row["candidate_index"]), row["op"], row["module"], *figures])
     return table(cells, "")

@@ -6,14 +6,36 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opdiff._findings import SIDES, Confirmation, Finding, Metrics, Outcome, Side, Token, Unpaired
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.wording import distinguished, number
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import (
+    SIDES,
+    Confirmation,
+    Finding,
+    Metrics,
+    Outcome,
+    ResultGap,
+    Side,
+    Token,
+    Unpaired,
+)
+from opdiff._findings.wording import distinguished, number
+from opdiff._printable import printable
 from opdiff._report.environments import Differences, bearing_on
-from opdiff._report.text import counted, printable
+from opdiff._report.text import counted
 
 _UNPAIRED_NAMES = 3
 _SETTINGS = 5
+_KINDS = {
+    "output": "output",
+    "gradient": "gradient",
+    "weight": "updated weight",
+    "tensor": "unnamed tensor",
+}
+_PROOFS = {  # the weakest first
+    "values": "Where other ops made them, they are as close as is allowed.",
+    "twins": "Where other ops made them, they are equal in exact arithmetic.",
+    "same ops": "The same ops made them from the same data.",
+}
 
 
 class Context(NamedTuple):
@@ -52,11 +74,34 @@ def _quiet_headline(outcome: Outcome, context: Context) -> str:
         return f"MATCH: no finding in {ops}, {outcome.basis}"
     if coverage.identical == coverage.compared:
         return f"MATCH: {ops} compared, all identical"
+    if _are_identical(outcome.results):
+        return (
+            f"MATCH: the results are identical, as are {coverage.identical:,} of the {ops} compared"
+        )
     given = (
         f"{name}={number(x, 3)}" for name, x in context.tolerance._asdict().items() if x is not None
     )
     within = ", ".join(given) or "rounding"
     return f"MATCH: {ops} compared, {coverage.identical:,} identical, the rest within {within}"
+
+
+def _are_identical(results: Sequence[ResultGap]) -> bool:
+    return bool(results) and all(each.shown_by == "identical" for each in results)
+
+
+def results(outcome: Outcome) -> str:
+    """Which were compared, why they are the same quantities, and how far apart they are."""
+    if not outcome.results:
+        return ""
+    kinds = Counter(each.kind for each in outcome.results)
+    listed = ", ".join(counted(count, _KINDS[kind]) for kind, count in kinds.items())
+    if _are_identical(outcome.results):
+        return f"Results compared: {listed}. All are identical."
+    proofs = {each.shown_by for each in outcome.results}
+    proof = next(text for name, text in _PROOFS.items() if name in proofs)
+    worst = max(outcome.results, key=lambda each: each.relative_l2 or 0)
+    furthest = f" The furthest apart is the {worst.name}, by {number(worst.relative_l2 or 0)}."
+    return f"Results compared: {listed}. {proof}{furthest * bool(worst.relative_l2)}"
 
 
 def whose(finding: Finding) -> str:

@@ -6,10 +6,10 @@ So it has no op numbers, line numbers, hashes or last digits.
 import math
 from collections.abc import Iterator
 
-from opdiff._judge.estimates import is_measurable
-from opdiff._judge.wording import number
+from opdiff._evidence.distances import is_measurable
+from opdiff._findings.wording import number
 from opdiff._ops import traits
-from opdiff._report.text import printable
+from opdiff._printable import printable
 from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace.projection import GAIN, WEIGHTINGS
 

@@ -5,25 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from opdiff._capture.storing import shown_size
-from opdiff._findings import Side
-from opdiff._judge.sketched import SketchedOutcome
-from opdiff._judge.sketched.zooming import Zoom, is_unsettled
-from opdiff._report.report import Report
-from opdiff._report.text import printable
+from opdiff._findings import Outcome, Side, Zoom
+from opdiff._printable import printable
 
 
-def zoom_of(report: Report) -> dict[Side, str]:
-    """For each side that should be recorded again, the ops to store."""
-    outcome = report._outcome
-    zooms = outcome.zoom if isinstance(outcome, SketchedOutcome) else {}
-    return {side: zoom.ops for side, zoom in zooms.items()}
-
-
-def zoom_advice(outcome: SketchedOutcome, traces: Mapping[Side, Path]) -> list[str]:
+def zoom_advice(outcome: Outcome, traces: Mapping[Side, Path]) -> list[str]:
     """Each command is on one line, however long, so that it can be pasted."""
-    if not (outcome.zoom and traces) or (
-        outcome.findings and not is_unsettled(outcome.findings[0])
-    ):
+    if not (outcome.zoom and traces) or (outcome.findings and not outcome.findings[0].is_unsettled):
         return []
     size = shown_size(max(zoom.size for zoom in outcome.zoom.values()))
     aim = "replay the suspects" if outcome.findings else "replay the ops that are least certain"

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from opdiff._align import align
+from opdiff._blame.damage import damage_between_sides
+from opdiff._check.replay import plain_torch
 from opdiff._findings import SIDES, Confirmation, Finding, Side
-from opdiff._judge.precision import RUINED, damage_between_sides
-from opdiff._judge.replay import plain_torch
-from opdiff._judge.results import named_results
-from opdiff._judge.wording import number, other
+from opdiff._findings.wording import number, other
+from opdiff._match.align import align
+from opdiff._match.results import named_results
 from opdiff._report import Report
 from opdiff._run.correction import Plan
+from opdiff._thresholds import RUINED
 from opdiff._trace import Op, Trace
 from opdiff._trace.arguments import positions
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdiff._judge.replay import CannotReplay, parts_of, plain_torch, replay
-from opdiff._judge.rerun import Rerun
+from opdiff._check.replay import CannotReplay, plain_torch, replay
+from opdiff._check.rerun import Rerun
+from opdiff._graph.parts import parts_of
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
 from opdiff._trace.arguments import encode

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from opdiff._capture.extent import Extent
-from opdiff._capture.filters import flag_of
 from opdiff._capture.recording import Recording
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
@@ -17,6 +16,7 @@ from opdiff._run.loading import Function, describe_error, load
 from opdiff._run.models import Built, build_for, record_pass, seed_everything
 from opdiff._run.scripts import Script, on_target, record_script
 from opdiff._run.sending import unpack
+from opdiff._trace.filters import flag_of
 
 Program = Callable[[], Any] | Function | Script
 

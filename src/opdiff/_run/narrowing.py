@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from opdiff._capture.compiled import dynamo
 from opdiff._capture.compiled.graphs import Graph
-from opdiff._judge import Progress
+from opdiff._findings import Progress
 from opdiff._narrow.conclusion import Conclusion, Lead, conclude
 from opdiff._narrow.search import Search
 from opdiff._run.job import Job

@@ -11,19 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from opdiff._capture.extent import Extent
-from opdiff._capture.filters import Filter, GivenNames, GivenNumbers, Numbers
 from opdiff._devices.targets import Target, parse_target
 from opdiff._errors import OpdiffError
-from opdiff._findings import SIDES, Confirmation, Finding, Side
-from opdiff._judge import Progress
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.sketched.zooming import is_unsettled
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import SIDES, Confirmation, Finding, Progress, Side
 from opdiff._narrow.conclusion import SECONDS, lead_from, sharpened
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report
 from opdiff._report.comparing import compare_files, no_progress
-from opdiff._report.report import replace_culprit
-from opdiff._report.zoom import zoom_of
+from opdiff._report.report import replace_culprit, zoom_of
 from opdiff._run import confirming
 from opdiff._run.compiling import Compiling, mistraced
 from opdiff._run.job import Job, Program
@@ -34,6 +30,7 @@ from opdiff._run.processes import start_worker
 from opdiff._run.scripts import Script
 from opdiff._run.sending import pack
 from opdiff._trace import Trace
+from opdiff._trace.filters import Filter, GivenNames, GivenNumbers, Numbers
 from opdiff._trace.writer import check_destination
 
 _MOST_ZOOMS = 2
@@ -184,7 +181,7 @@ def _record_and_compare(
         _record(sorted(pending, key=lambda job: _is_present(job.target)))
         report = compare_files(traces["reference"], traces["candidate"], tolerance, progress)
         windows = zoom_of(report)
-        is_open = report.culprit is not None and is_unsettled(report.culprit)
+        is_open = report.culprit is not None and report.culprit.is_unsettled
         if zooms == _MOST_ZOOMS or not (windows and (is_open or not (zooms or report.culprit))):
             break
         for side, ops in windows.items():

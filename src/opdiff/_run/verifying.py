@@ -6,23 +6,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import fx
 from torch._subclasses import FakeTensor
 
+from opdiff._blame.compiled.findings import lost_cast, op_behind
+from opdiff._blame.ledger import Ledger
 from opdiff._capture.compiled.rewrites import NodePair, Rewrite, copy_of, rewritten, spelled
 from opdiff._capture.compiled.scopes import tensors_in
 from opdiff._capture.mode import is_tracing
+from opdiff._check.compiled.casts import removed_cast
+from opdiff._check.compiled.distances import against_eager
+from opdiff._check.compiled.inspection import Inspection
+from opdiff._check.compiled.rewrites import wrong_among
+from opdiff._check.replay import plain_torch
+from opdiff._compare.summary import outcome_of
 from opdiff._errors import OpdiffError
+from opdiff._evidence.metrics import Tolerance, same_bytes
 from opdiff._findings import SIDES, Finding, Outcome
-from opdiff._judge.compiled.calls import Pass, Sighting, ops_of, pass_ending_at
-from opdiff._judge.compiled.casts import removed_cast
-from opdiff._judge.compiled.findings import against_eager, lost_cast, op_behind
-from opdiff._judge.compiled.inspection import Inspection
-from opdiff._judge.compiled.rewrites import wrong_among
-from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.ledger import Ledger
-from opdiff._judge.metrics import Tolerance, same_bytes
-from opdiff._judge.replay import plain_torch
+from opdiff._findings.alignment import COMPARED, IDENTICAL, Alignment
+from opdiff._graph.calls import Pass, Sighting, ops_of, pass_ending_at
+from opdiff._graph.graph import Graph
 from opdiff._ops import traits
 from opdiff._ops.graphs import node_of
 from opdiff._ops.registry import check_tolerances
@@ -31,6 +35,7 @@ from opdiff._report.report import keep_figures
 from opdiff._run.both_graphs import Recorded, record_both
 from opdiff._run.loading import describe_error
 from opdiff._trace import Op, Trace
+from opdiff._trace.schema import NONE
 
 _SHOWN_NODES = 4
 
@@ -97,9 +102,9 @@ class _Verification:
         self, trace: Trace, rewrite: Rewrite, recorded: Recorded, tolerance: Tolerance
     ) -> None:
         self._rewrite, self._recorded, self._tolerance = rewrite, recorded, tolerance
-        self._flow = Dataflow("candidate", trace)
+        self._graph = Graph("candidate", trace)
         self._call: Pass = pass_ending_at(trace, trace[-1])
-        self._inspection = Inspection(self._flow)
+        self._inspection = Inspection(self._graph)
         self._inspection.index(self._call)
         self._ops = [trace[index] for index in self._call.twin if node_of(trace[index])]
         sightings, count = self._call.outputs, len(recorded.results)
@@ -112,36 +117,36 @@ class _Verification:
         if self._rewrite.changes_nothing:
             ledger.notes.append("The pass left every node of this graph as it was")
         for reason in self._recorded.skipped:
-            ledger.skipped(reason)
-        identical = self._count(ledger)
+            ledger.skipped[reason] += 1
+        alignment = self._count(ledger)
         verdicts = wrong_among(self._inspection, list(self._results.values()), self._tolerance)
         wrong = [name for name, is_wrong in zip(self._results, verdicts, strict=True) if is_wrong]
         if wrong:
-            ledger.add(self._wrong_result(wrong[0]))
+            ledger.findings.append(self._wrong_result(wrong[0]))
         elif removed := self._removed_cast():
-            ledger.add(removed)
+            ledger.findings.append(removed)
         elif mismatches := self._recorded.mismatches:
             last = self._ops[-1] if self._ops else self._call.end
             message = f"The pass changes what the graph gives: {'; '.join(mismatches[:3])}."
-            ledger.add(Finding.at(last, "candidate", "structure", message))
-        summary = ledger.summary()
-        summary["coverage"] = dataclasses.replace(summary["coverage"], identical=identical)
-        return Outcome(trace_lengths=dict.fromkeys(SIDES, len(self._flow.trace)), **summary)
+            ledger.findings.append(Finding.at(last, "candidate", "structure", message))
+        return outcome_of(alignment, ledger, dict.fromkeys(SIDES, len(self._graph.trace)))
 
-    def _count(self, ledger: Ledger) -> int:
-        """An op counts as compared if a result that it leads to is. Returns how many are equal."""
+    def _count(self, ledger: Ledger) -> Alignment:
+        """An op counts as compared if a result that it leads to is."""
         compared = []
-        for sighting in self._results.values():
+        for name, sighting in self._results.items():
             if reason := sighting.seen.skipped or self._inspection.why_not_judged(sighting.twin):
-                ledger.skipped(f"result: {reason}")
+                ledger.skipped[f"result: {reason}"] += 1
+                ledger.doubts.append(f"The graph's {name} could not be compared ({reason})")
             else:
                 compared.append(sighting)
+        if not any(sighting.twin.numel for sighting in compared):
+            ledger.doubts.append("No computing op could be compared.")
         ops = ops_of(self._inspection.parts_behind(*(sighting.twin for sighting in compared)))
-        for op in ops:
-            ledger.advance(None, op.index)
-            ledger.compared(op)
-        ledger.computing_compared += any(sighting.twin.numel for sighting in compared[:1])
-        return len(ops) * all(same_bytes(twin, seen) for twin, seen, _ in compared)
+        alignment = Alignment.of(np.full(len(ops), NONE), np.array([op.index for op in ops], int))
+        is_identical = all(same_bytes(twin, seen) for twin, seen, _ in compared)
+        alignment.settle(slice(None), IDENTICAL if is_identical else COMPARED)
+        return alignment
 
     def _removed_cast(self) -> Finding | None:
         if self._tolerance.is_given:
@@ -149,7 +154,7 @@ class _Verification:
         removed = removed_cast(self._inspection, self._call, list(self._results.values()))
         if removed is None:
             return None
-        found = lost_cast(self._flow, self._call, removed)
+        found = lost_cast(self._graph, self._call, removed)
         name = self._call.begin.arguments["backend"]
         details = {"stage": "pass", "pass": name, "node": node_of(removed.cast), "replaced_by": []}
         return dataclasses.replace(found, details=details)
@@ -158,7 +163,7 @@ class _Verification:
         verdicts = wrong_among(self._inspection, list(self._nodes.values()), self._tolerance)
         wrong = {pair for pair, is_wrong in zip(self._nodes, verdicts, strict=True) if is_wrong}
         pair, result = self._rewrite.first_wrong(wrong.__contains__), self._results[name]
-        op = op_behind(self._flow, self._call, result, [])
+        op = op_behind(self._graph, self._call, result, [])
         details: dict[str, Any] = {"stage": "pass", "result": name, "node": None, "replaced_by": []}
         details["pass"] = self._call.begin.arguments["backend"]
         message = f"After the pass {details['pass']}, {name} {self._difference(result)}."

@@ -49,7 +49,7 @@ class Operands(NamedTuple):
 class Columns:
     def __init__(self, path: Path, tables: Tables) -> None:
         self.ops, self.values = tables["ops"], tables["values"]
-        self._path, self._operands, self._buffers = path, tables["operands"], tables["buffers"]
+        self._path, self.operands, self._buffers = path, tables["operands"], tables["buffers"]
 
     @functools.cached_property
     def forms(self) -> Table:
@@ -95,6 +95,12 @@ class Columns:
     def outputs(self, indices: Table) -> Iterator[Operands]:
         return self._batches(indices, outputs_only=True)
 
+    def inputs(self) -> Iterator[Operands]:
+        """Of every op."""
+        for found in self._batches(np.arange(len(self.ops)), outputs_only=False):
+            is_input = found.places < self.ops["inputs"][found.owners]
+            yield Operands(*(column[is_input] for column in found))
+
     def same_outputs(self, indices: Table, other: "Columns", partners: Table) -> Table:
         """Whether the hashes show equal bytes at equal offsets. Partners have as many outputs."""
         same = np.ones(len(indices), bool)
@@ -119,7 +125,7 @@ class Columns:
             sizes = counts[first:last]
             owners = np.arange(first, last).repeat(sizes)
             places = np.arange(len(owners)) - (sizes.cumsum() - sizes).repeat(sizes)
-            yield Operands(owners, places, self._operands[starts[owners] + places])
+            yield Operands(owners, places, self.operands[starts[owners] + places])
 
     @functools.cached_property
     def _buffer_rows(self) -> Table:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 
@@ -73,6 +73,15 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+class Statistics(NamedTuple):
+    """msProbe has no mean or norm of integers, and nothing at all of some formats."""
+
+    max: float | None
+    min: float | None
+    mean: float | None
+    norm: float | None
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
     """A tensor at one moment of the run.
@@ -94,6 +103,7 @@ class Value:
     content_hash: tuple[int, int] | None = field(repr=False)
     read_memory: Callable[[], torch.Tensor] = field(repr=False)
     stored_sketch: Sketch | None = field(default=None, repr=False)
+    statistics: Statistics | None = field(default=None, repr=False)
     _computed: list[Sketch] = field(default_factory=list, init=False, repr=False)
 
     @property

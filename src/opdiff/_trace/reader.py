@@ -1,8 +1,9 @@
 """Reads a trace as a sequence of ops."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,7 +16,7 @@ from opdiff._trace.arguments import CONSTANTS, decode
 from opdiff._trace.columns import Columns, narrowed
 from opdiff._trace.files import damaged, load_tables, open_file
 from opdiff._trace.heap import Heap
-from opdiff._trace.model import Frame, Layout, Op, Result, Value, span
+from opdiff._trace.model import Frame, Layout, Op, Result, Statistics, Value, span
 from opdiff._trace.projection import LENGTH
 from opdiff._trace.schema import NONE
 from opdiff._trace.sketches import LARGEST_WHOLE, SKETCHED, Sketch, Specials
@@ -79,6 +80,16 @@ class Trace:
     def value(self, serial: int) -> Value:
         return self._value(serial)
 
+    def rejoin(self, copies: Mapping[int, Value]) -> None:
+        """Read the outside data in these storages as the recorded values that it is a copy of."""
+        values = self._tables["values"]
+        is_copy = np.isin(values["storage"], list(copies)) & (values["writer"] == NONE)
+        for serial in np.flatnonzero(is_copy).tolist():
+            original = copies[int(values["storage"][serial])]
+            values["storage"][serial], values["writer"][serial] = original.version
+        self._value.cache_clear()
+        self._op.cache_clear()
+
     def close(self) -> None:
         self._heap.close()
 
@@ -100,6 +111,11 @@ class Trace:
     def golden(self) -> dict[str, Any] | None:
         """The options that a golden was made with. None for any other trace."""
         return next(iter(self.notes("golden")), None)
+
+    @property
+    def is_imported(self) -> bool:
+        """Such a trace lacks some of the ops that ran, so its dataflow has gaps."""
+        return schema.IMPORTED_FROM in self.environment
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -252,6 +268,9 @@ class Trace:
             raise damaged(self.path, f"op {index} reads what a later op wrote")
         site, source = self._stack(row["site"])
         returned, written = self._parsed(_outcome, row["outcome"], inputs, outputs)
+        arguments = self._parsed(_arguments, row["arguments"], inputs)
+        if isinstance(dumped := arguments.get(schema.STATISTICS), list):
+            values = (*map(_with_statistics, values, dumped), *values[len(dumped) :])
         return Op(
             index=index,
             name=self._string(row["name"]),
@@ -266,7 +285,7 @@ class Trace:
             site=site,
             stack=self._stack(row["stack"])[0],
             forward=None if row["forward"] == NONE else row["forward"],
-            arguments=self._parsed(_arguments, row["arguments"], inputs),
+            arguments=arguments,
             returned=returned,
             written=written,
             input_values=values[:inputs],
@@ -301,6 +320,13 @@ def _layout(data: dict[str, Any]) -> Layout:
 
 def _leaf(data: dict[str, Any]) -> tuple[int, int]:
     return int(data["name"]), int(data["storage"])
+
+
+def _with_statistics(value: Value, row: object) -> Value:
+    if not (value.skipped and isinstance(row, list) and len(row) == len(Statistics._fields)):
+        return value
+    numbers = (x if isinstance(x, float) else None for x in row)
+    return dataclasses.replace(value, statistics=Statistics(*numbers))
 
 
 def _arguments(data: dict[str, Any], inputs: int) -> dict[str, Any]:

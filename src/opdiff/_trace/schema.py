@@ -107,3 +107,16 @@ def packer(table: str) -> Callable[..., bytes]:
     dtype = tables_of(FORMAT_VERSION)[table]
     columns = [dtype[name] for name in dtype.names] if dtype.names else [dtype]
     return struct.Struct("<" + "".join(_STRUCT_CODES[c.str[1:]] for c in columns)).pack
+
+
+IMPORTED_FROM, FIRST_STEP = "imported from", "first dumped step"  # keys of the environment
+
+
+# An op that lacks a tensor has one more argument: the statistics of its inputs, then its outputs.
+STATISTICS = "dumped statistics"
+
+
+ONLY_STATISTICS = "only statistics were dumped"
+
+
+FOLLOWED = "opdiff.followed"

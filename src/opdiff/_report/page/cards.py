@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from opdiff._check.replay import plain_torch
 from opdiff._errors import OpdiffError
 from opdiff._findings import Finding, Side
-from opdiff._judge.replay import plain_torch
 from opdiff._ops.numbers import dtype_name
+from opdiff._printable import printable
 from opdiff._report.page.evidence import evidence_for
 from opdiff._report.page.histogram import Histogram, histogram
 from opdiff._report.parts import Part
 from opdiff._report.sentences import Context
-from opdiff._report.text import printable
 from opdiff._trace import Frame, Trace
 from opdiff._trace.schema import Table
 

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opdiff._check.compiled.inspection import Inspection
+from opdiff._check.elsewhere import check_on
+from opdiff._check.kernels import check_kernel
+from opdiff._check.replay import CannotReplay, obstacle, replay
+from opdiff._check.slabs import Slab, cut_of
 from opdiff._devices.targets import parse_target
+from opdiff._evidence.constants import same_data
+from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Finding, Side
-from opdiff._judge.compiled.calls import Sighting, pass_ending_at
-from opdiff._judge.compiled.inspection import Inspection
-from opdiff._judge.constants import same_data
-from opdiff._judge.dataflow import Dataflow
-from opdiff._judge.elsewhere import check_on
-from opdiff._judge.kernels import check_kernel
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.pairs import Pair
-from opdiff._judge.replay import CannotReplay, Part, obstacle, parts_of, replay
-from opdiff._judge.slabs import Slab, cut_of
-from opdiff._judge.wording import other
+from opdiff._findings.wording import other
+from opdiff._graph.calls import Sighting, pass_ending_at
+from opdiff._graph.graph import Graph
+from opdiff._graph.parts import Part, parts_of
+from opdiff._match.pairs import Pair
 from opdiff._ops.numbers import as_comparable
 from opdiff._report.page.pictures import Picture, Piece
 from opdiff._report.reproducer.culprit import Culprit
@@ -162,7 +163,7 @@ def _against_eager(finding: Finding, trace: Trace, op: Op) -> Evidence | None:
 def _sightings(finding: Finding, trace: Trace, op: Op) -> Iterator[Sighting]:
     """Those of the pass that holds the op, and for a forward pass, of its backward passes."""
     passes = {at for at in (op.parent, finding.details.get("graph_record")) if at is not None}
-    inspection = Inspection(Dataflow(finding.side, trace))
+    inspection = Inspection(Graph(finding.side, trace))
     for end in map(trace.__getitem__, range(min(passes, default=len(trace)), len(trace))):
         if end.name != GRAPH_OUTPUTS:
             continue

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from opdiff._judge.wording import number
+from opdiff._findings.wording import number
 from opdiff._report.page.pictures import Bar, Picture
 from opdiff._report.text import counted
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from opdiff._judge.chunking import CHUNK, blocks
-from opdiff._judge.metrics import differences
+from opdiff._evidence.chunking import CHUNK, blocks
+from opdiff._evidence.metrics import differences
 from opdiff._ops.numbers import as_comparable, is_inexact
 from opdiff._trace.schema import Table
 

@@ -16,7 +16,8 @@ import numpy as np
 from markupsafe import Markup
 
 from opdiff._errors import TraceError
-from opdiff._judge.wording import number
+from opdiff._findings.wording import number
+from opdiff._printable import printable
 from opdiff._report import compiled, sentences
 from opdiff._report.page import cards
 from opdiff._report.page.cards import Card
@@ -25,7 +26,7 @@ from opdiff._report.parts import Part
 from opdiff._report.remedies import remedy
 from opdiff._report.rows import Rows, findings_of
 from opdiff._report.subject import Subject
-from opdiff._report.text import counted, printable
+from opdiff._report.text import counted
 from opdiff._version import __version__
 
 _SCRIPTS = ("base", "data", "heat", "plot", "tree", "table", "detail", "main")
@@ -119,7 +120,7 @@ def _page(subject: Subject, found: list[Card], shown: list[Shown]) -> str:
         "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     data = {
-        "estimated": hasattr(subject.outcome, "estimates"),
+        "estimated": subject.outcome.estimates is not None,
         "findings": [
             {"part": c.part, "row": c.row, "modules": list(map(printable, c.finding.modules))}
             for c in found

@@ -3,8 +3,9 @@
 import shlex
 from pathlib import Path
 
-from opdiff._judge.ranks.jobs import Job, listed
-from opdiff._report.text import counted, paragraph, printable, table
+from opdiff._graph.jobs import Job, listed
+from opdiff._printable import printable
+from opdiff._report.text import counted, paragraph, table
 from opdiff._trace.folders import collectives
 
 

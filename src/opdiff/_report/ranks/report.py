@@ -1,13 +1,12 @@
 """The report of a comparison of several ranks."""
 
-import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from opdiff._compare.jobs import JobOutcome
 from opdiff._errors import OpdiffError
-from opdiff._findings import SIDES, Outcome, Side
-from opdiff._judge.metrics import Tolerance
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import SIDES, Side
 from opdiff._ops.collectives import COLLECTIVES
 from opdiff._report.parts import Part
 from opdiff._report.report import Report, plain
@@ -18,18 +17,10 @@ from opdiff._trace.folders import is_folder
 class RanksReport(Report):
     """Its `traces` are folders. `to_dict()` adds `ranks`, and the rank of each difference."""
 
-    def __init__(
-        self,
-        outcome: Outcome,
-        parts: list[Part],
-        paths: Mapping[Side, Path],
-        environments: Mapping[Side, dict[str, Any]],
-        tolerance: Tolerance,
-        on: str | None = None,
-    ) -> None:
-        super().__init__(dataclasses.replace(outcome, findings=()), {}, tolerance, on)
-        self.traces, self._environments = dict(paths), dict(environments)
-        self._outcome, self._parts = outcome, parts
+    def __init__(self, job: JobOutcome, tolerance: Tolerance, on: str | None = None) -> None:
+        super().__init__(job.outcome, {}, tolerance, on)
+        self.traces, self._environments = job.paths, job.environments
+        self._parts = [Part(outcome, files, rank) for rank, (outcome, files) in job.ranks.items()]
 
     def to_dict(self) -> dict[str, Any]:
         data = super().to_dict() | {"ranks": [self._summary(part) for part in self._parts]}

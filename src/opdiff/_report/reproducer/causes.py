@@ -5,14 +5,14 @@ import math
 
 import torch
 
+from opdiff._check.rating import judge_op
+from opdiff._check.replay import is_formula
 from opdiff._errors import OpdiffError
+from opdiff._evidence.constants import same_data
+from opdiff._evidence.metrics import Tolerance, value_gap
 from opdiff._findings import SIDES
-from opdiff._judge.constants import same_data
-from opdiff._judge.metrics import Tolerance, value_gap
-from opdiff._judge.pairs import Pair, ValuePair
-from opdiff._judge.rating import judge_op
-from opdiff._judge.replay import is_formula
-from opdiff._judge.results import named_results
+from opdiff._match.pairs import Pair, ValuePair
+from opdiff._match.results import named_results
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._report.remedies import remedy

@@ -15,8 +15,8 @@ from torch import Tensor, fx
 
 from opdiff._capture.compiled.dynamo import eager_random_numbers
 from opdiff._errors import OpdiffError
-from opdiff._judge import Progress
-from opdiff._judge.metrics import gap
+from opdiff._evidence.metrics import gap
+from opdiff._findings import Progress
 from opdiff._narrow.conclusion import lead_from
 from opdiff._narrow.rebuilding import Rebuilt
 from opdiff._narrow.search import OutOfTime, Search

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opdiff._judge.budget import shaken, working_unit
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.replay import CannotReplay, Part, is_formula, replay
-from opdiff._judge.scoring import Judgement
+from opdiff._check.budget import shaken
+from opdiff._check.replay import CannotReplay, is_formula, replay
+from opdiff._check.scoring import Judgement
+from opdiff._evidence.metrics import Tolerance
+from opdiff._evidence.rounding import working_unit
+from opdiff._graph.parts import Part
 from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES, picked
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit

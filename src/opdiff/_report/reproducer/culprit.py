@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from opdiff._align import align
+from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Finding, Side
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.pairs import Pair, ValuePair
-from opdiff._judge.wording import other
+from opdiff._findings.wording import other
+from opdiff._match.align import align
+from opdiff._match.pairs import Pair, ValuePair
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
 

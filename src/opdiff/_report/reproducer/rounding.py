@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from opdiff._judge.replay import CannotReplay, Part, obstacle, parts_of, replay
+from opdiff._check.replay import CannotReplay, obstacle, replay
+from opdiff._graph.parts import Part, parts_of
 from opdiff._ops.numbers import as_float64, dtype_name, is_inexact, unit
 from opdiff._report.reproducer import criteria
 from opdiff._report.reproducer.axes import separable_axes

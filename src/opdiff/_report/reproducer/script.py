@@ -20,9 +20,10 @@ from opdiff._errors import OpdiffError
 from opdiff._ops import traits
 from opdiff._ops.numbers import dtype_name
 from opdiff._ops.registry import REGISTERED
+from opdiff._printable import printable
 from opdiff._report.reproducer.criteria import Criterion, common_dtype, widened
 from opdiff._report.reproducer.values import device_of, packed
-from opdiff._report.text import WIDTH, printable
+from opdiff._report.text import WIDTH
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Device, Slot, Unrecorded, positions
 

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opdiff._check.elsewhere import check_on
+from opdiff._check.kernels import Check, check_kernel
+from opdiff._check.rating import judge_op
+from opdiff._check.replay import CannotReplay, is_formula, replay
+from opdiff._check.scoring import Judgement
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
-from opdiff._judge import Progress
-from opdiff._judge.elsewhere import check_on
-from opdiff._judge.kernels import Check, check_kernel
-from opdiff._judge.rating import judge_op
-from opdiff._judge.replay import CannotReplay, is_formula, parts_of, replay
-from opdiff._judge.scoring import Judgement
+from opdiff._findings import Progress
+from opdiff._graph.parts import parts_of
 from opdiff._report.reproducer.axes import Axis, all_axes, cut, separable_axes
 from opdiff._report.reproducer.values import device_of, only_member, with_packed_inputs
 from opdiff._trace import Op

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdiff._judge.replay import Part
+from opdiff._graph.parts import Part
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Slot, leaves, map_leaves, positions
 from opdiff._trace.held import ALIGNMENT, held_in

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from opdiff._check.replay import plain_torch
 from opdiff._errors import OpdiffError
-from opdiff._findings import Finding
-from opdiff._judge import Progress
-from opdiff._judge.metrics import Tolerance
-from opdiff._judge.replay import plain_torch
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import Finding, Progress
 from opdiff._report.comparing import FilePath, compare_files, no_progress
 from opdiff._report.ranks.report import files_to_reproduce
 from opdiff._report.reproducer.causes import script_for

@@ -1,0 +1,1 @@
+"""Turns checks and links into findings, by one rule for each cause."""

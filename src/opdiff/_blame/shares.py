@@ -1,0 +1,205 @@
+"""Whose rounding makes the gap between two results, line by line and to first order."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opdiff._blame.damage import joint_gap
+from opdiff._check.replay import CannotReplay, obstacle, replay
+from opdiff._evidence.metrics import differences, norm
+from opdiff._findings import SIDES, Contribution, Side
+from opdiff._graph.parts import Part
+from opdiff._match.links import Links
+from opdiff._match.pairs import ValuePair
+from opdiff._match.results import ResultPair
+from opdiff._ops.numbers import as_float64
+from opdiff._thresholds import NOTICEABLE
+from opdiff._trace import Op, Value, Version
+from opdiff._trace.schema import NONE
+
+_SHOWN = 5
+_SMALLEST_SHARE = 0.02
+
+
+# For a gap that cannot be a finding, a float64 pass back through each side is not always worth it.
+_MOST_OPS, _MOST_ELEMENTS = 20_000, 1 << 26
+_SLIGHT, _QUICK_OPS, _QUICK_ELEMENTS = 1e-4, 1000, 1 << 24  # below which it is float32's own noise
+
+
+class Share(NamedTuple):
+    """Of one op's rounding in a gap, or of `leaf`'s having been cast before that op read it."""
+
+    side: Side
+    op: Op
+    share: float
+    leaf: ValuePair | None = None  # the narrow form, and the wide one
+
+
+def shares_of(links: Links, results: Sequence[ResultPair]) -> list[Share]:
+    """The sum for each line and op, the largest first. The results count as one vector."""
+    results = [r for r in results if 0 < r.gap < math.inf and _is_differentiable(r)]
+    routes = {side: route_of(links, side, results) for side in SIDES}
+    if not results or not _is_worth_it(links, routes, joint_gap(results)):
+        return []
+    directions = {result: _direction(result) for result in results}
+    squares = sum(norm(direction) ** 2 for direction in directions.values())
+    sums: dict[Hashable, Share] = {}
+    for at, (side, sign) in enumerate(zip(SIDES, (-1, 1), strict=True)):
+        own = (r for r in results if side in r.sides and squares)
+        seeds = [(r.values[at], sign * directions[r] / squares / r.scales[at]) for r in own]
+        for found in _shares(links, side, routes[side], seeds):
+            key = found.leaf[0].storage if found.leaf else (found.op.name, found.op.source)
+            earlier = sums.get((side, key), found._replace(share=0.0))
+            sums[side, key] = found._replace(share=earlier.share + found.share)
+    return sorted(_netted(sums.values()), key=lambda each: -each.share)
+
+
+def contributions(shares: Sequence[Share]) -> tuple[Contribution, ...]:
+    """Some roundings undo others, so those that add to the gap are taken as the whole."""
+    if any(abs(each.share) > 2 for each in shares):  # too far from linear to mean anything
+        return ()
+    whole = max(sum(each.share for each in shares if each.share > 0), 1.0)
+    return tuple(
+        Contribution(each.op.name, each.side, each.op.source, each.share / whole)
+        for each in [each for each in shares if not each.leaf][:_SHOWN]
+        if each.share / whole >= _SMALLEST_SHARE
+    )
+
+
+def route_of(
+    links: Links, side: Side, results: Sequence[ResultPair], since: int | None = None
+) -> list[int]:
+    """The ops that lead to the results, from the start of the step that made them."""
+    values = [result.values[SIDES.index(side)] for result in results if side in result.sides]
+    graph = links.graphs[side]
+    steps = graph.trace.columns.ops["step"]
+    if since is None:
+        since = max((int(steps[v.writer]) for v in values if v.writer is not None), default=0)
+    partners = np.arange(len(steps)) if side == "candidate" else links.partners[side]
+    # Where both sides have rounded alike, that makes no gap.
+    is_alike = links.identical[partners] & (partners != NONE)
+    is_alike &= not any(each.trace.has_compiled_code for each in links.graphs.values())
+    return graph.upstream(values, lambda v: steps[v.writer] >= since and not is_alike[v.writer])
+
+
+def _is_differentiable(result: ResultPair) -> bool:
+    return all(v.dtype.is_floating_point and not v.skipped for v in result.values)
+
+
+def _is_worth_it(links: Links, routes: Mapping[Side, list[int]], gap: float) -> bool:
+    if gap > NOTICEABLE:
+        return True
+    if max(map(len, routes.values())) > (_QUICK_OPS if gap < _SLIGHT else _MOST_OPS):
+        return False
+    ops = (links.graphs[side].trace[index] for side in SIDES for index in routes[side])
+    sizes = [value.numel for op in ops for value in op.input_values]
+    return (
+        sum(sizes) <= _QUICK_ELEMENTS if gap < _SLIGHT else max(sizes, default=0) <= _MOST_ELEMENTS
+    )
+
+
+def _direction(result: ResultPair) -> Tensor:
+    reference, candidate = (value.peek() for value in result.values)
+    if result.scales != (1, 1):
+        reference, candidate = (
+            reference.double() / result.scales[0],
+            candidate.double() / result.scales[1],
+        )
+    return differences(reference, candidate.reshape(reference.shape))[2]
+
+
+def _netted(shares: Iterable[Share]) -> Iterator[Share]:
+    """Where both sides round alike at one line, that makes no gap."""
+    lines = defaultdict(list)
+    for each in shares:
+        line = each.op.source and (each.op.source.function, each.op.source.code)
+        lines[id(each) if each.leaf else (each.op.name, line)].append(each)
+    for own in lines.values():
+        yield max(own, key=lambda each: each.share)._replace(share=sum(each.share for each in own))
+
+
+def _shares(
+    links: Links, side: Side, route: list[int], seeds: list[tuple[Value, Tensor]]
+) -> Iterator[Share]:
+    """Each op's own rounding error, dotted with the results' sensitivity to that op's output."""
+    graph, sensitivity = links.graphs[side], dict[Version, Tensor]()
+    if graph.dtypes <= {torch.float64}:
+        return
+    for value, direction in seeds:
+        with torch.enable_grad():
+            memory = _differentiable(value)
+            (seed,) = _gradients([value.window(memory)], [direction.reshape(value.shape)], [memory])
+        _accumulate(sensitivity, value.version, seed)
+    casts = links.leaves.cast_on(side)
+    for part in (part for index in reversed(route) for part in graph.parts(index)):
+        if not any(value.version in sensitivity for value in part.output_values):
+            continue
+        if obstacle(part.op):
+            for value in part.output_values:
+                sensitivity.pop(value.version, None)
+            continue
+        try:
+            yield Share(side, part.op, _pull_back(part, sensitivity, casts))
+        except (CannotReplay, RuntimeError):  # an op without a derivative ends this path
+            continue
+        for version in {value.version for value in part.inputs} & casts.keys() & sensitivity.keys():
+            narrow, wide = casts[version]
+            error = differences(wide.peek(), narrow.peek())[2].nan_to_num_(0, 0, 0)
+            share = float((narrow.window(sensitivity.pop(version)) * error).sum())
+            yield Share(side, part.op, share, (narrow, wide))
+
+
+def _gradients(outputs: list[Tensor], weights: list[Tensor], of: list[Tensor]) -> Sequence[Tensor]:
+    """Through a scalar, since giving autograd the weights makes it import sympy."""
+    with torch.enable_grad():
+        terms = [(output * weight).sum() for output, weight in zip(outputs, weights, strict=True)]
+    return torch.autograd.grad(terms, of, allow_unused=True)
+
+
+def _differentiable(value: Value) -> Tensor:
+    return value.read_memory().to(torch.float64, copy=True).requires_grad_()
+
+
+def _pull_back(part: Part, sensitivity: dict[Version, Tensor], casts: Container[Version]) -> float:
+    op = part.op
+    computed = [
+        v
+        for v in part.inputs
+        if (v.writer is not None or v.version in casts) and v.dtype.is_floating_point and v.numel
+    ]
+    memories = {value.version: _differentiable(value) for value in computed}
+    with torch.enable_grad():
+        exact = replay(part, lambda v: v.window(memories[v.version]) if v in computed else v.peek())
+    share, outputs, weights = 0.0, [], []
+    earlier = {after: op.input_values[before] for before, after in op.written.items()}
+    for position, tensor in exact.items():
+        value = op.output_values[position]
+        if (
+            not value.dtype.is_floating_point
+            or (whole := sensitivity.pop(value.version, None)) is None
+        ):
+            continue
+        weight = value.window(whole).clone()
+        error = (as_float64(value.peek()) - tensor.detach()).nan_to_num_(0, 0, 0)
+        share += float((weight * error).nan_to_num_(0, 0, 0).sum())
+        if tensor.requires_grad:
+            outputs.append(tensor)
+            weights.append(weight)
+        if position in earlier and not value.fills_storage:
+            value.window(whole).zero_()
+            _accumulate(sensitivity, earlier[position].version, whole)
+    if outputs:
+        pulled = _gradients(outputs, weights, list(memories.values()))
+        for version, gradient in zip(memories, pulled, strict=True):
+            if gradient is not None:
+                _accumulate(sensitivity, version, gradient.nan_to_num(0, 0, 0))
+    return share
+
+
+def _accumulate(sensitivity: dict[Version, Tensor], version: Version, addition: Tensor) -> None:
+    sensitivity[version] = sensitivity[version] + addition if version in sensitivity else addition

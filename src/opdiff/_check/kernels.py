@@ -1,0 +1,108 @@
+"""Each op's own error: a pure pass over one trace."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opdiff._check.modes import review
+from opdiff._check.rating import judge_op
+from opdiff._check.replay import CannotReplay, ReplayFailed
+from opdiff._check.scoring import Judgement
+from opdiff._evidence.metrics import is_all_finite
+from opdiff._findings import Side
+from opdiff._graph.graph import UNINITIALISED, Graph, garbage_read_by
+from opdiff._ops import traits
+from opdiff._trace import Op
+from opdiff._trace.schema import Table
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """What replay says of one op on one side: a judgement, or why there is none.
+
+    `notes` names a mode of the device, such as TF32, that bears on the judgement.
+    """
+
+    side: Side
+    op: Op
+    judgement: Judgement | None
+    obstacle: str = ""
+    notes: tuple[str, ...] = ()
+    has_failed: bool = False
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.judgement is not None and self.judgement.is_wrong
+
+    @property
+    def score(self) -> float:
+        return self.judgement.score if self.judgement else 0.0
+
+
+def check_kernel(side: Side, op: Op, environment: Mapping[str, Any] | None = None) -> Check:
+    """Given the environment that the op ran in, its device's modes are no fault."""
+    try:
+        judgement, note = judge_op(op), ""
+        if judgement.is_wrong and environment is not None:
+            judgement, note = review(op, judgement, environment)
+        return Check(side, op, judgement, notes=(note,) if note else ())
+    except CannotReplay as reason:
+        return Check(side, op, None, str(reason), has_failed=isinstance(reason, ReplayFailed))
+
+
+def has_non_finite_input(op: Op) -> bool:
+    inputs = traits.read_inputs(op).values()
+    return not all(is_all_finite(value) for value in inputs if not value.skipped)
+
+
+class Checks:
+    """What came of checking some of a trace's ops, as columns. NaN stands for not known."""
+
+    def __init__(self, count: int) -> None:
+        self.scores, self.errors, self.budgets = np.full((3, count), math.nan)
+        self.obstacles: dict[str, int] = {"": 0}
+        self.notes: dict[str, None] = {}
+        self.failures: dict[str, str] = {}  # by op name
+        self._obstacles = np.zeros(count, np.int32)
+
+    def add(self, check: Check) -> None:
+        index, judgement = check.op.index, check.judgement
+        self.notes |= dict.fromkeys(check.notes)
+        if judgement:
+            self.scores[index] = judgement.score
+            self.errors[index], self.budgets[index] = judgement.error, judgement.budget
+            return
+        reason, has_raised, _ = check.obstacle.partition(":")
+        reason = f"{reason} in {check.op.name}" if has_raised else reason
+        self._obstacles[index] = self.obstacles.setdefault(reason, len(self.obstacles))
+        if check.has_failed:
+            self.failures.setdefault(check.op.name, check.obstacle)
+
+    def obstacle(self, index: int) -> str:
+        return list(self.obstacles)[int(self._obstacles[index])]
+
+    def is_replayed(self, index: int) -> bool:
+        return not math.isnan(self.scores[index])
+
+    def is_wrong(self, index: int) -> bool:
+        return bool(self.scores[index] > 1)
+
+
+def check_ops(
+    graph: Graph,
+    indices: Table,
+    progress: Callable[[int], None],
+    check: Callable[[Op], Check] | None = None,
+) -> Checks:
+    """By default each op is judged as it was recorded."""
+    found = Checks(len(graph.trace))
+    for done, index in enumerate(indices.tolist()):
+        progress(done)
+        if garbage_read_by(op := graph.trace[index]):
+            found.add(Check(graph.side, op, None, UNINITIALISED))
+        else:
+            found.add(check(op) if check else check_kernel(graph.side, op, graph.environment))
+    return found

@@ -1,0 +1,240 @@
+"""A run's twin: the same run in exact arithmetic, in memory that follows its live tensors."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opdiff._check.budget import shaken
+from opdiff._check.replay import CannotReplay, replay
+from opdiff._check.rerun import OTHER_SHAPE, Rerun
+from opdiff._evidence.constants import is_round
+from opdiff._evidence.metrics import gap, mean_size
+from opdiff._evidence.rounding import working_unit
+from opdiff._findings import SIDES
+from opdiff._graph.graph import UNINITIALISED, Graph
+from opdiff._graph.parts import Part, parts_of
+from opdiff._ops import tables, traits
+from opdiff._ops.choices import POOLS
+from opdiff._ops.numbers import is_inexact, unit, wide_dtype
+from opdiff._thresholds import RELATED
+from opdiff._trace import Op, Value, Version
+from opdiff._trace.model import span
+
+Adjust = Callable[[Part, Value, Tensor], Tensor]
+EXACT = 1e-15  # the blur of a value that float64 alone has rounded
+
+
+@dataclass
+class Start:
+    """What a twin takes in place of what was recorded, so that two twins start alike.
+
+    Attributes:
+        borrowed: for a storage, a value in it and the other side's, whose elements it gets.
+        rounded: storages that are rounded to a dtype, as the other side holds them.
+        loose: leaves of which the other side has no copy, and which may have been computed.
+        arguments: by op, those that stand for the same number as the other side's.
+    """
+
+    borrowed: dict[Version, tuple[Value, Value]] = field(default_factory=dict)
+    rounded: dict[Version, torch.dtype] = field(default_factory=dict)
+    loose: set[Version] = field(default_factory=set)
+    arguments: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+
+
+class Twin(Rerun):
+    """Holds a value only until its last reader has run.
+
+    Args:
+        start: given where it is to be compared with another twin. It then leaves out
+            `GradScaler`'s scaling, and reads numbers of its own from uninitialised memory.
+            Without one it is compared with its own run, and so backward ops see ReLU masks and
+            pooling indices as recorded: a flip there is abrupt, and yet nothing is wrong with it.
+        keeps_choices: take the recorded indices, where they were picked by comparing floats.
+        is_shaken: add noise, as large as their error may be, to recorded numbers that it must trust.
+        adjust: applied to each floating output, with its part and its recorded value.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        start: Start | None = None,
+        *,
+        keeps_choices: bool = False,
+        is_shaken: bool = False,
+        adjust: Adjust | None = None,
+    ) -> None:
+        super().__init__()
+        self.flipped: Op | None = None  # the first op to choose otherwise than it did in the run
+        self.has_chosen = False  # whether any index came out differently
+        self.as_recorded: dict[int, CannotReplay] = {}
+        self._graph, self._start, self._adjust = graph, start or Start(), adjust
+        self._is_paired, self._keeps_choices = start is not None, keeps_choices
+        self._is_shaken = is_shaken
+        self._blur = np.zeros(len(graph.trace))
+        self._numbers: dict[float, float] = {}  # what Python read in the run, and in the twin
+        self._expiring: list[tuple[int, Version]] = []
+        self._kept: set[Version] = set()
+
+    def play(self, indices: Iterable[int]) -> Iterator[Op]:
+        """Yields each op once it has run, while its outputs can still be read."""
+        for index in indices:
+            while self._expiring and self._expiring[0][0] < index:
+                self.shadows.pop(heapq.heappop(self._expiring)[1], None)
+            op = self._graph.trace[index]
+            if traits.role(op) == "read":
+                self._note_number(op)
+            elif traits.role(op) != "allocation":
+                self._run(op)
+            yield op
+
+    def values(self, indices: Iterable[int], wanted: Sequence[Value]) -> list[Tensor]:
+        self._kept = {value.version for value in wanted}
+        for _ in self.play(indices):
+            pass
+        return [self.read(value) for value in wanted]
+
+    def blur(self, value: Value) -> float:
+        """The relative error that recorded numbers, which the twin had to trust, brought in."""
+        if value.writer is None:
+            return unit(value.dtype) if value.version in self._start.loose else EXACT
+        return max(float(self._blur[value.writer]), EXACT)
+
+    def _run(self, op: Op) -> None:
+        parts = parts_of(self._with_arguments(op))
+        inputs = (value for part in parts for value in part.dependencies)
+        self._blur[op.index] = max(map(self.blur, inputs), default=0.0)
+        for part in parts:
+            self.step(part)
+        last = int(self._graph.last_reads[op.index])
+        for version in {value.version for value in op.output_values} - self._kept:
+            heapq.heappush(self._expiring, (last, version))
+
+    def _note_number(self, op: Op) -> None:
+        if isinstance(op.returned, float) and not is_round(op.returned) and op.input_values:
+            (value, *_) = op.input_values
+            if value.numel == 1 and self.has_computed(value):
+                self._numbers[op.returned] = float(self.read(value))
+
+    def _with_arguments(self, op: Op) -> Op:
+        arguments = self._start.arguments.get(op.index, op.arguments)
+        if self._is_paired and "grad_scale" in arguments:  # a fused optimizer unscales for itself
+            arguments = {**arguments, "grad_scale": None}
+        if self._numbers and op.index not in self._start.arguments:
+            own = {n: self._numbers.get(x, x) for n, x in arguments.items() if type(x) is float}
+            arguments = {**arguments, **own} if own else arguments
+        return op if arguments is op.arguments else dataclasses.replace(op, arguments=arguments)
+
+    def _compute(self, part: Part, *, has_garbage: bool = False) -> dict[int, Tensor]:
+        op = part.op
+        if self._is_paired and (traits.is_loss_scaling(op) or traits.is_unscaling(op)):
+            return {position: self.read(part.inputs[0]) for position in part.outputs}
+        is_bookkeeping = traits.is_grad_scalers(op) and not any(v.shape for v in op.output_values)
+        if is_bookkeeping and not traits.is_loss_scaling(op):
+            return {}
+        if any(value.version in self._start.borrowed for value in part.output_values):
+            self._blur[op.index] = 0.0
+            return {}
+        outputs = super()._compute(part, has_garbage=self._is_paired)
+        chooses = any(is_inexact(value.dtype) for value in part.inputs)
+        for at, tensor in outputs.items():
+            value = op.output_values[at]
+            if is_inexact(value.dtype):
+                outputs[at] = self._adjust(part, value, tensor) if self._adjust else tensor
+            elif chooses and not torch.equal(tensor.to(value.dtype), value.peek()):
+                outputs[at] = self._chosen(op, value, tensor)
+        return outputs
+
+    def _chosen(self, op: Op, value: Value, tensor: Tensor) -> Tensor:
+        # A pool's index flips all the time, while the maximum that it picks hardly moves.
+        self.flipped = self.flipped or (None if op.name in POOLS else op)
+        is_index = value.dtype != torch.bool
+        self.has_chosen |= is_index
+        return value.peek() if self._keeps_choices and is_index else tensor
+
+    def _replay(self, part: Part) -> dict[int, Tensor]:
+        op = part.op
+        if self._is_paired or op.name not in tables.KINKS:
+            return super()._replay(part)
+        kinks = [value for name in tables.KINKS[op.name] for value in op.values_of(name)]
+        return replay(part, lambda value: value.peek() if value in kinks else self.read(value))
+
+    def _instead(self, part: Part, reason: CannotReplay) -> dict[int, Tensor]:
+        op = part.op
+        if str(reason) == OTHER_SHAPE:
+            self.flipped, self.has_chosen = self.flipped or op, True
+        inputs = [v for v in part.inputs if is_inexact(v.dtype) and v.numel and not v.skipped]
+        recorded = zip(part.outputs, part.output_values, strict=True)
+        outputs = {at: value.peek() for at, value in recorded if not value.skipped}
+        if op.rng is not None and not inputs:  # a draw from nothing is a leaf like any other
+            return outputs
+        self.as_recorded[op.index] = reason
+        moved = (gap(value.peek(), self.read(value)) for value in inputs)
+        units = (working_unit(value.dtype) for value in part.output_values)
+        blur = self._blur[op.index] = min(max(self._blur[op.index], 0, *moved, *units), RELATED)
+        if not self._is_shaken:
+            return outputs
+        return {at: self._with_noise(op.output_values[at], blur) for at in outputs}
+
+    def _with_noise(self, value: Value, amount: float) -> Tensor:
+        """Inside an unknown op, terms of the output's typical size may cancel."""
+        tensor, seed = value.peek(), 2 * value.serial + SIDES.index(self._graph.side)
+        if not (is_inexact(value.dtype) and value.numel):
+            return tensor
+        typical = torch.full(value.shape, mean_size(tensor, value.dtype), dtype=torch.float64)
+        noise = shaken(typical, amount, seed, torch.float64) - typical
+        return shaken(tensor, amount, seed + 1, value.dtype) + noise
+
+    def _entering(self, value: Value) -> Tensor:
+        if dtype := self._start.rounded.get(value.version):
+            return value.peek().to(dtype) if is_inexact(value.dtype) else value.peek()
+        if self._is_shaken and value.version in self._start.loose:
+            return self._with_noise(value, working_unit(value.dtype))
+        if value.version in self._start.borrowed:
+            return value.window(self._memory(value))
+        return value.window(self._garbage(value)) if self._is_garbage(value) else value.peek()
+
+    def _overwritten(self, value: Value, earlier: Value | None) -> Tensor:
+        if earlier and self._is_garbage(earlier):
+            return self._garbage(value)
+        if not earlier or earlier.skipped or earlier.storage_bytes != value.storage_bytes:
+            return super()._overwritten(value, None)
+        if (memory := self._shadow(earlier)) is None:
+            memory = self._memory(earlier)
+        is_spare = self._graph.last_reads[earlier.version[1]] <= value.version[1]
+        is_own = is_spare and self.has_computed(earlier) and earlier.version not in self._kept
+        return memory.to(wide_dtype(value.dtype), copy=not is_own)
+
+    def _memory(self, value: Value) -> Tensor:
+        """All of a storage that the twin has not written."""
+        memory = value.read_memory()
+        if dtype := self._start.rounded.get(value.version):
+            return memory.to(dtype)
+        mine, theirs = self._start.borrowed.get(value.version, (value, value))
+        if mine.dtype != value.dtype:
+            return memory
+        if (mine.strides, mine.offset) == (theirs.strides, theirs.offset) and (
+            len(borrowed := theirs.read_memory()) == len(memory)
+        ):
+            return borrowed
+        memory = memory.to(wide_dtype(value.dtype), copy=True)
+        once = tuple(slice(None if stride else 1) for stride in mine.strides)
+        memory.as_strided(mine.shape, mine.strides, mine.offset)[once].copy_(theirs.peek()[once])
+        return memory
+
+    def _is_garbage(self, value: Value) -> bool:
+        return self._is_paired and value.skipped == UNINITIALISED
+
+    def _garbage(self, value: Value) -> Tensor:
+        """Other numbers on each side, so the twins differ wherever garbage has any effect."""
+        reach = value.offset + span(value.shape, value.strides)
+        count = max(reach, value.storage_bytes // value.dtype.itemsize)
+        side = SIDES.index(self._graph.side)
+        filler = 1 / math.pi - 2 * side if is_inexact(value.dtype) else side
+        return torch.full((count,), filler, dtype=wide_dtype(value.dtype))

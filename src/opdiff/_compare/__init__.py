@@ -1,0 +1,1 @@
+"""The one driver. It runs the stages, and decides the verdict from the three claims."""

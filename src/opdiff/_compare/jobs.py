@@ -1,0 +1,183 @@
+"""Has each rank judged, by one process or by several, and makes one outcome of them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opdiff._blame import ranks as blame
+from opdiff._blame.collectives import with_collectives, with_own_collectives
+from opdiff._compare.alone import check_trace
+from opdiff._compare.driver import compare_traces
+from opdiff._compare.merging import merged
+from opdiff._compare.shards import judge_sharded
+from opdiff._compare.workers import Outcomes
+from opdiff._errors import OpdiffError
+from opdiff._evidence.metrics import Tolerance
+from opdiff._findings import SIDES, Outcome, Progress, Side
+from opdiff._graph.jobs import Job, identity, listed
+from opdiff._trace import Trace
+from opdiff._trace.folders import is_folder
+
+Sharing = Callable[[Sequence[int], Callable[[Sequence[int]], Outcomes]], Outcomes | None]
+_SINGLE = -1  # among the ranks to judge, the single process
+
+
+class JobOutcome(NamedTuple):
+    """`ranks` has each one's own outcome and files. `paths` are folders, but for a single process."""
+
+    outcome: Outcome
+    ranks: dict[int, tuple[Outcome, dict[Side, Path]]]
+    paths: dict[Side, Path]
+    environments: dict[Side, dict[str, Any]]
+
+
+def _of_rank(progress: Progress, rank: int) -> Progress:
+    whose = "Reference" if rank == _SINGLE else f"Rank {rank}"
+    return lambda stage, done, total: progress(f"{whose}: {stage.lower()}", done, total)
+
+
+def compare_jobs(
+    reference: Path, candidate: Path, tolerance: Tolerance, progress: Progress, share: Sharing
+) -> JobOutcome | None:
+    """None in a process that only helps."""
+    if not is_folder(candidate):
+        Trace(candidate).close()
+        raise OpdiffError(
+            f"{reference} is a folder of ranks and {candidate} is one trace. Give the single "
+            "process first, as the reference."
+        )
+    with Job.in_folder(candidate) as right:
+        if not is_folder(reference):
+            with Trace(reference) as single:
+                return _against_single(single, right, tolerance, progress, share)
+        with Job.in_folder(reference) as left:
+            return _rank_by_rank(
+                {"reference": left, "candidate": right}, tolerance, progress, share
+            )
+
+
+def _rank_by_rank(
+    jobs: Mapping[Side, Job], tolerance: Tolerance, progress: Progress, share: Sharing
+) -> JobOutcome | None:
+    def judge(ranks: Sequence[int]) -> Outcomes:
+        outcomes = {}
+        for rank in ranks:
+            left, right = (jobs[side].trace(rank) for side in SIDES)
+            if left and right:
+                traces: dict[Side, Trace] = {"reference": left, "candidate": right}
+                outcome = compare_traces(left, right, tolerance, _of_rank(progress, rank))
+                if not tolerance.is_given:
+                    outcome = with_collectives(outcome, jobs, rank, traces)
+                outcomes[rank] = outcome
+        return outcomes
+
+    sizes = [jobs[side].world_size for side in SIDES]
+    if sizes[0] != sizes[1] and all(job.states_its_size for job in jobs.values()):
+        raise OpdiffError(
+            f"{jobs['reference'].path} is a job of {sizes[0]} ranks, and {jobs['candidate'].path} "
+            f"one of {sizes[1]}. Compare each with the trace of a single process."
+        )
+    if (outcomes := share(list(jobs["candidate"].files), judge)) is None:
+        return None
+    found = (each for rank, outcome in outcomes.items() for each in blame.placed(rank, outcome))
+    findings = blame.ordered(jobs["candidate"], found)
+    return _gathered(jobs, outcomes, merged(outcomes, findings, *_gaps(jobs)))
+
+
+def _judge_each_alone(
+    job: Job, on: str | None, progress: Progress, ranks: Sequence[int], is_alone: bool = True
+) -> Outcomes:
+    outcomes = {}
+    for rank in ranks:
+        if trace := job.trace(rank):
+            outcome = check_trace(trace, on, _of_rank(progress, rank), is_alone=is_alone)
+            outcomes[rank] = outcome if on else with_own_collectives(outcome, job, trace)
+    return outcomes
+
+
+def check_job(folder: Path, on: str | None, progress: Progress) -> JobOutcome:
+    with Job.in_folder(folder) as job:
+        jobs: dict[Side, Job] = {"candidate": job}
+        gaps = _gaps(jobs)
+        outcomes = _judge_each_alone(job, on, progress, list(job.files))
+        found = (each for rank, outcome in outcomes.items() for each in blame.placed(rank, outcome))
+        outcome = merged(outcomes, blame.ordered(job, found), *gaps)
+        return _gathered(jobs, outcomes, outcome)
+
+
+def _against_single(
+    single: Trace, job: Job, tolerance: Tolerance, progress: Progress, share: Sharing
+) -> JobOutcome | None:
+    def judge(ranks: Sequence[int]) -> Outcomes:
+        outcomes = _judge_each_alone(job, None, progress, ranks, is_alone=False)
+        if _SINGLE in ranks:
+            outcomes[_SINGLE] = check_trace(
+                single, None, _of_rank(progress, _SINGLE), is_alone=False
+            )
+        return outcomes
+
+    _check_single(single, job)
+    jobs: dict[Side, Job] = {"candidate": job}
+    doubts, notes = _gaps(jobs)
+    if (checked := share([] if tolerance.is_given else [*job.files, _SINGLE], judge)) is None:
+        return None
+    own = checked.pop(_SINGLE, None)
+    outcome, outcomes = judge_sharded(single, own, job, checked, tolerance, progress)
+    outcome = dataclasses.replace(
+        outcome, doubts=(*doubts, *outcome.doubts), notes=(*notes, *outcome.notes)
+    )
+    return _gathered(jobs, outcomes, outcome, single)
+
+
+def _check_single(single: Trace, job: Job) -> None:
+    single.require_ops()
+    if identity(single).get("world_size", 1) > 1:
+        raise OpdiffError(
+            f"{single.path} is one rank of a job, and {job.path} is a folder of ranks. Give two "
+            "folders, or the trace of a single process and a folder."
+        )
+    for trace in (single, *job.traces.values()):
+        if trace.level == "sketch":
+            raise OpdiffError(
+                f"{trace.path} holds sketches, which cannot be cut into shards. To compare a job "
+                "with a single process, record both at the level 'full'."
+            )
+
+
+def _gaps(jobs: Mapping[Side, Job]) -> tuple[list[str], list[str]]:
+    """Doubts about the ranks that are missing, and notes of those that were left out."""
+    size = max(job.world_size for job in jobs.values())
+    names = {side: side if len(jobs) == 2 else "job" for side in jobs}
+    doubts = [doubt for side, job in jobs.items() for doubt in job.doubts(names[side], size)]
+    notes = [
+        f"The {names[side]}'s filter left out {listed(job.left_out)}."
+        for side, job in jobs.items()
+        if job.left_out
+    ]
+    if not set.intersection(*(set(job.traces) for job in jobs.values())):
+        doubts.append("No rank could be compared.")
+    return doubts, notes
+
+
+def _gathered(
+    jobs: Mapping[Side, Job], outcomes: Outcomes, outcome: Outcome, single: Trace | None = None
+) -> JobOutcome:
+    ranks = {
+        rank: (
+            dataclasses.replace(
+                each, findings=tuple(f for f in outcome.findings if f.rank == rank)
+            ),
+            {side: job.files[rank] for side, job in jobs.items()},
+        )
+        for rank, each in outcomes.items()
+    }
+    shown = next((f.rank for f in outcome.findings[:1] if f.rank is not None), None)
+    shown = next(iter(outcomes), 0) if shown is None else shown
+    traces = {"reference": single} | {side: job.trace(shown) for side, job in jobs.items()}
+    sides = [side for side in SIDES if side in jobs or single]
+    environments: dict[Side, dict[str, Any]] = {
+        side: trace.environment if (trace := traces[side]) else {} for side in sides
+    }
+    paths = {side: jobs[side].path if side in jobs or not single else single.path for side in sides}
+    return JobOutcome(outcome, ranks, paths, environments)

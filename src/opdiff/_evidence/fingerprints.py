@@ -1,0 +1,85 @@
+"""A few numbers that stand for a float64 tensor, so that twins need not be kept."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opdiff._evidence.chunking import dot
+from opdiff._evidence.metrics import is_mask
+from opdiff._ops.numbers import as_comparable, as_float64
+from opdiff._trace.projection import WEIGHTINGS, project_on_host
+from opdiff._trace.schema import Table
+
+ORDERED = WEIGHTINGS
+SAMPLES = 32
+_PER_ROW = 4
+
+
+class Fingerprint(NamedTuple):
+    """`ordered` are random projections, each about as large as the L2 norm.
+
+    `totals` do not depend on the elements' order, and add up over the pieces of a tensor: their
+    count, their sum, and the sums of their sizes and of their squares.
+    """
+
+    ordered: Table
+    totals: Table
+
+    @property
+    def length(self) -> float:
+        return math.sqrt(self.totals[3])
+
+    def apart(self, other: "Fingerprint") -> float:
+        """An estimate of the L2 distance."""
+        return math.hypot(*(self.ordered - other.ordered).tolist()) / math.sqrt(ORDERED)
+
+
+def numbers_of(tensor: Tensor) -> Table:
+    """Flat and finite. NaNs, infinities and masks each become a mark of the others' size."""
+    wide = as_float64(tensor).resolve_conj().resolve_neg()
+    flat = (torch.view_as_real(wide) if wide.is_complex() else wide).reshape(-1).contiguous()
+    numbers = flat.numpy()
+    if -3e4 < numbers.min() and numbers.max() < 1e100:
+        return numbers
+    is_low, is_high = is_mask(flat).numpy(), numbers >= 1e100
+    is_special = is_low | is_high | np.isnan(numbers)
+    size = np.abs(numbers[~is_special]).sum() / max(len(numbers) - is_special.sum(), 1) or 1.0
+    return np.select([is_low, is_high, is_special], [-5 * size, 5 * size, 7 * size], numbers)
+
+
+def fingerprint(numbers: Table) -> Fingerprint:
+    ordered = project_on_host(iter([numbers]), len(numbers))[:: WEIGHTINGS + 1]
+    totals = len(numbers), numbers.sum(), np.abs(numbers).sum(), dot(numbers, numbers)
+    return Fingerprint(ordered, np.array(totals))
+
+
+def totals_apart(left: Table, right: Table) -> float:
+    """A relative distance between the elements of two sets of tensors, in whatever order."""
+    if left[0] != right[0]:
+        return math.inf
+    largest = np.maximum(left, right)
+    scales = np.array([math.sqrt(largest[3]), largest[2], largest[3]])
+    return float((np.abs(left - right)[1:] / np.maximum(scales, 1e-300)).max())
+
+
+def row_prints(numbers: Table, shape: tuple[int, ...]) -> Table:
+    """Random projections of each row."""
+    rows = numbers.reshape(math.prod(shape[:-1]), -1)
+    found: Table = rows @ _row_weights(rows.shape[1])
+    return found
+
+
+@functools.lru_cache(64)
+def _row_weights(width: int) -> Table:
+    return np.random.default_rng(0).normal(0, _PER_ROW**-0.5, (width, _PER_ROW))
+
+
+def samples_of(tensor: Tensor) -> Table:
+    """Elements from all over the tensor, and not from one column."""
+    spots = (np.arange(SAMPLES) * 0.6180339887 % 1 * tensor.numel()).astype(int) - 1
+    found: Table = as_comparable(tensor).take(torch.from_numpy(spots)).real.double().numpy()
+    return found

@@ -1,0 +1,1 @@
+"""One trace as a dataflow graph, with its leaves and its results."""

@@ -1,0 +1,219 @@
+"""Which op of one trace feeds which."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from opdiff._findings import Side
+from opdiff._graph.parts import Part, parts_of
+from opdiff._graph.versions import Versions
+from opdiff._ops import tables, traits
+from opdiff._ops.numbers import as_bits, is_inexact
+from opdiff._trace import Op, Trace, Value
+from opdiff._trace.schema import NONE, Table
+
+# What these files draw and then never use, such as weights that a checkpoint replaces, is harmless.
+_DISPOSABLE = ("torch/nn/init.py", "torch/utils/data/dataloader.py")
+UNINITIALISED = "uninitialised"
+
+
+class Wiring(NamedTuple):
+    """An op's role, and the places among its operands of what it reads, writes and overwrites."""
+
+    role: traits.Role
+    reads: list[int]
+    writes: list[int]
+    overwrites: list[int]
+
+
+class Route(NamedTuple):
+    """How a value came about: a base that an op computed or that came from outside, then views.
+
+    Casts and copies are left out. Each view comes with which of its outputs was taken.
+    """
+
+    base: Value
+    views: tuple[tuple[Op, int], ...]
+
+    @property
+    def spelling(self) -> Hashable:
+        return tuple((op.name, repr(traits.scalar_arguments(op)), at) for op, at in self.views)
+
+
+def caller(op: Op) -> str:
+    """The innermost file, past the one that applies a default device."""
+    return next((f.file for f in reversed(op.stack) if f.file != "torch/utils/_device.py"), "")
+
+
+def garbage_read_by(op: Op) -> list[Value]:
+    """A scatter leaves garbage where it was, and the recorder knows which elements those are."""
+    fills = op.written and traits.functional_name(op.name) in tables.SCATTERS
+    return [
+        value
+        for (name, _), value in traits.read_inputs(op).items()
+        if value.state != "initialised" and not (fills and name == "self")
+    ]
+
+
+def _wiring(op: Op) -> Wiring:
+    # Whether one tensor is passed twice is no part of an op's form.
+    inputs = tuple(dataclasses.replace(v, serial=at) for at, v in enumerate(op.input_values))
+    parts = parts_of(dataclasses.replace(op, input_values=inputs))
+    reads = [value.serial for part in parts for value in part.dependencies]
+    writes = [len(inputs) + at for part in parts for at in part.outputs]
+    return Wiring(traits.role(op), reads, writes, list(op.written))
+
+
+def _copies(trace: Trace) -> dict[int, Value]:
+    """Outside data that has an earlier value's bytes, as after `torch.save` and `torch.load`."""
+    values = trace.columns.values
+    is_outside = values["writer"] == NONE
+    is_twice = np.isin(values["buffer"], values["buffer"][is_outside]) & (values["buffer"] != NONE)
+    if is_outside[is_twice].all():
+        return {}
+    latest: dict[int, int] = {}
+    found: dict[int, Value | None] = {}
+    for serial in np.flatnonzero(is_twice).tolist():
+        buffer, storage = int(values["buffer"][serial]), int(values["storage"][serial])
+        if not is_outside[serial]:
+            latest[buffer] = serial
+        elif storage not in found:
+            copy, original = trace.value(serial), trace.value(latest.get(buffer, serial))
+            found[storage] = original if _is_a_copy(copy, original) else None
+    return {storage: original for storage, original in found.items() if original}
+
+
+def _is_a_copy(copy: Value, original: Value) -> bool:
+    """Constants, masks and lone numbers are often equal by chance."""
+    if original.writer is None or copy.label or copy.skipped or copy.dtype != original.dtype:
+        return False
+    return is_inexact(copy.dtype) and len(as_bits(copy.read_memory()[:4096].real).unique()) > 2
+
+
+class Graph:
+    def __init__(self, side: Side, trace: Trace) -> None:
+        self.side, self.trace = side, trace
+        if copies := _copies(trace):
+            trace.rejoin(copies)
+        self.environment, self.has_gaps = trace.environment, trace.is_imported
+        self.wiring = functools.lru_cache(1 << 14)(lambda form: _wiring(trace[form]))
+
+    def parts(self, index: int) -> list[Part]:
+        return parts_of(self.trace[index])
+
+    def writer(self, value: Value) -> Op | None:
+        return None if value.writer is None else self.trace[value.writer]
+
+    def maker(self, value: Value) -> Op:
+        """The op that returned it, or else wrote it. For outside data, the run's last."""
+        return self.trace[next((at for at in (value.producer, value.writer) if at is not None), -1)]
+
+    def writing_parts(self, value: Value) -> list[Part]:
+        """More than one only where a list op writes several views of one storage."""
+        if value.writer is None or traits.role(self.trace[value.writer]) == "allocation":
+            return []
+        parts = self.parts(value.writer)
+        return [p for p in parts if any(out.version == value.version for out in p.output_values)]
+
+    def is_scratch(self, value: Value) -> bool:
+        """Whether the value is a workspace, or memory that nothing has written."""
+        return value.writer is not None and not self.writing_parts(value)
+
+    def upstream(
+        self, values: Iterable[Value], enters: Callable[[Value], object] = lambda _: True
+    ) -> list[int]:
+        """The ops that the values come from, in order, going back only through `enters`."""
+        seen, found, pending = Versions(), set(), list(values)
+        while pending:
+            value = pending.pop()
+            if value.writer is None or value.version in seen:
+                continue
+            seen.update([value.version])
+            for part in self.writing_parts(value) if enters(value) else ():
+                found.add(value.writer)
+                pending += part.dependencies
+        return sorted(found)
+
+    def route(self, value: Value) -> Route:
+        views = []
+        while value.producer is not None:
+            op = self.trace[value.producer]
+            role, sources = traits.role(op), traits.sources_of(op, value)
+            if role not in ("view", "move") or len(sources) != 1:
+                break
+            if sources[0].serial >= value.serial or (op.written and not value.fills_storage):
+                break
+            if role == "view" or sources[0].shape != value.shape:
+                places = (at for at, v in enumerate(op.output_values) if _lie_alike(v, value))
+                views.append((op, next(places, 0)))
+            value = sources[0]
+        return Route(value, tuple(views))
+
+    @property
+    def consumed(self) -> Versions:
+        """What a later op computes with, itself or through a copy."""
+        return self._liveness[0]
+
+    def is_consumed(self, value: Value) -> bool:
+        return value.version in self.consumed
+
+    def is_dead(self, index: int) -> bool:
+        """Whether all that the op wrote is overwritten before it can matter."""
+        return bool(self._liveness[1][index])
+
+    @functools.cached_property
+    def roles(self) -> Table:
+        """Each op's, as a position in `traits.ROLES`."""
+        trace = self.trace
+        return trace.columns.by_form(lambda at: traits.ROLES.index(traits.role(trace[at])), np.int8)
+
+    def have_role(self, *roles: traits.Role) -> Table:
+        return np.isin(self.roles, [traits.ROLES.index(role) for role in roles])
+
+    @functools.cached_property
+    def last_reads(self) -> Table:
+        """For each op, the last one that is given anything that it wrote."""
+        last = np.arange(len(self.trace) + 1)  # outside data, at -1, has the spare place
+        for owners, _, serials in self.trace.columns.inputs():
+            np.maximum.at(last, self.trace.columns.values["writer"][serials], owners)
+        return last
+
+    @functools.cached_property
+    def dtypes(self) -> frozenset[torch.dtype]:
+        """The floating dtypes of its tensors."""
+        firsts = np.unique(self.trace.columns.values["layout"], return_index=True)[1].tolist()
+        every = {self.trace.value(serial).dtype for serial in firsts}
+        return frozenset(each for each in every if each.is_floating_point and is_inexact(each))
+
+    @functools.cached_property
+    def _liveness(self) -> tuple[Versions, bytearray]:
+        consumed, wanted, discarded = Versions(), Versions(), Versions()
+        wanted.update(result.value.version for result in self.trace.results)
+        dead = bytearray(len(self.trace))
+        # Asked of the op at hand, and remembered for all that share its stack.
+        is_disposable = functools.cache(lambda stack: caller(self.trace[index]) in _DISPOSABLE)
+        for index, form, stack, versions in self.trace.columns.backwards():
+            role, reads, writes, overwrites = self.wiring(form)
+            if role in ("view", "allocation"):
+                continue
+            inputs, outputs = [versions[at] for at in reads], [versions[at] for at in writes]
+            unwanted = not any(version in wanted for version in outputs)
+            if unwanted and (
+                is_disposable(stack) or (outputs and all(each in discarded for each in outputs))
+            ):
+                dead[index] = True
+                discarded.update(inputs)
+            else:
+                wanted.update(inputs)
+                if role == "compute" or any(version in consumed for version in outputs):
+                    consumed.update(inputs)
+            discarded.update(versions[at] for at in overwrites)
+        return consumed, dead
+
+
+def _lie_alike(left: Value, right: Value) -> bool:
+    return (left.layout, left.offset) == (right.layout, right.offset)

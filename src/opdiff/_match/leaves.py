@@ -1,0 +1,216 @@
+"""Weights and data from outside the recording: which are the same, and where twins start from."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opdiff._check.twin import Start, Twin
+from opdiff._evidence.blind import blind_bound
+from opdiff._evidence.constants import same_data
+from opdiff._evidence.metrics import gap, is_mask, same_bytes, value_gap
+from opdiff._evidence.rounding import working_unit
+from opdiff._findings import SIDES, Side
+from opdiff._findings.wording import other
+from opdiff._graph.graph import Graph
+from opdiff._graph.versions import on_sides
+from opdiff._match.pairs import ValuePair
+from opdiff._ops import traits
+from opdiff._ops.numbers import is_inexact, unit
+from opdiff._thresholds import RELATED
+from opdiff._trace import Layout, Op, Value, Version
+from opdiff._trace.held import held_in
+from opdiff._trace.schema import FIRST_STEP, FROM_FILTERED_OPS, NONE
+
+_SAMPLED = 32  # elements of a leaf that are looked for among the other side's
+_LEAST_TELLING = 8  # a leaf with fewer elements may be among the other side's by chance
+
+
+class Leaves:
+    def __init__(self, graphs: Mapping[Side, Graph]) -> None:
+        self.pairs: dict[Version, tuple[ValuePair, bool]] = {}  # by the candidate's; if the same
+        self._graphs = graphs
+        self._known: dict[tuple[int, int], bool] = {}
+
+    def are_same(self, values: ValuePair, op: Op, drift: float) -> bool:
+        """`op` reads them, and `drift` is how far rounding has moved the sides apart so far."""
+        key = values[0].serial, values[1].serial
+        if key not in self._known:
+            self._known[key] = same = same_data(
+                *values, max(self._allowed(v, op, drift) for v in values)
+            )
+            earlier = self.pairs.get(values[1].version)
+            if earlier is None or (earlier[1] and not same):
+                self.pairs[values[1].version] = values, same
+        return self._known[key]
+
+    def _allowed(self, value: Value, op: Op, drift: float) -> float:
+        """Weights were there from the start. Other data may come from ops that were not seen."""
+        graph = self._graphs["candidate"]
+        if value.label.endswith(FROM_FILTERED_OPS):  # healthy gradients can be very far apart
+            return RELATED if op.phase == "forward" else math.inf
+        if graph.has_gaps:
+            is_late = op.step or graph.environment.get(FIRST_STEP)
+            # An optimizer such as Adam turns the noise in a gradient into a whole step.
+            if op.phase == "optimizer" or (is_late and op.phase == "forward"):
+                return math.inf if is_inexact(value.dtype) else 0.0
+            return 0.0 if value.label and not is_late else blind_bound([op], drift, has_gaps=True)
+        # Data can come back through numpy only if some has left that way.
+        return 0.0 if value.label or self._first_exit > op.index else min(4 * drift, 0.2)
+
+    @functools.cached_property
+    def _first_exit(self) -> float:
+        """`numpy()` detaches a tensor. So does autograd, to save one, and then backward reads it."""
+        graph = self._graphs["candidate"]
+        for op in graph.trace.named("aten.detach"):
+            writer = op.input_values[0].writer if op.input_values else None
+            is_saved = (
+                writer is not None and graph.trace[graph.last_reads[writer]].phase != "forward"
+            )
+            if op.phase == "forward" and writer is not None and not is_saved:
+                return op.index
+        return math.inf
+
+    def cast_on(self, side: Side) -> dict[Version, ValuePair]:
+        """What this side holds in a narrower dtype than the other: its own form, and the other's."""
+        same = (values for values, is_same in self.pairs.values() if is_same)
+        own = ((v[SIDES.index(side)], v[1 - SIDES.index(side)]) for v in same)
+        return {
+            a.version: (a, b)
+            for a, b in own
+            if unit(a.dtype) > unit(b.dtype) > 0 and not (a.skipped or b.skipped)
+        }
+
+    def starts(self) -> dict[Side, Start]:
+        """Where one side holds a rounded copy of the other's numbers, both start from that."""
+        starts = {side: Start() for side in SIDES}
+        rest = {side: _leaves_of(graph) for side, graph in self._graphs.items()}
+        named = {(v.label, v.shape): v for v in rest["reference"].values() if v.label}
+        pairs = dict(self.pairs)
+        for value in rest["candidate"].values():
+            namesake = named.get((value.label, value.shape))
+            if value.version not in pairs and namesake and same_data(namesake, value, 0.0):
+                pairs[value.version] = (namesake, value), True
+        for values, is_same in pairs.values():
+            if not any(value.skipped for value in values):
+                share(starts, values, is_same)
+            for side, value in on_sides(values):
+                rest[side].pop(value.version, None)
+        hashes = {side: {v.content_hash for v in leaves.values()} for side, leaves in rest.items()}
+        rest = {
+            side: {at: v for at, v in leaves.items() if v.content_hash not in hashes[other(side)]}
+            for side, leaves in rest.items()
+        }
+        for side, leaves in rest.items():
+            _find_copies(starts[side], list(leaves.values()), list(rest[other(side)].values()))
+        for side, start in starts.items():
+            for value in [rest[side][version] for version in start.loose]:
+                if exact := _as_computed(value, self._graphs[other(side)], starts[other(side)]):
+                    start.borrowed[value.version] = value, exact
+                    start.loose.remove(value.version)
+        return starts
+
+
+def share(starts: Mapping[Side, Start], values: ValuePair, is_same: bool = True) -> None:
+    """The wider side takes the narrower one's numbers, or if they differ, just its rounding."""
+    taker = int(unit(values[1].dtype) <= unit(values[0].dtype))
+    mine, theirs = values[taker], values[1 - taker]
+    start = starts[SIDES[taker]]
+    if is_same and mine.fills_storage and not same_bytes(*values):
+        start.borrowed[mine.version] = mine, theirs
+    elif unit(theirs.dtype) > unit(mine.dtype) > 0:
+        start.rounded[mine.version] = theirs.dtype
+    elif is_same and not same_bytes(*values):
+        start.borrowed[mine.version] = mine, theirs
+
+
+def _leaves_of(graph: Graph) -> dict[Version, Value]:
+    values = graph.trace.columns.values
+    serials = np.flatnonzero(values["writer"] == NONE)
+    found: dict[Version, Value] = {}
+    for value in map(graph.trace.value, serials.tolist()):
+        is_usable = value.dtype.is_floating_point and is_inexact(value.dtype) and value.numel
+        if is_usable and not value.skipped:
+            known = found.get(value.version)
+            if known is None or (value.label and not known.label and value.shape == known.shape):
+                found[value.version] = value
+    return found
+
+
+def _find_copies(start: Start, own: list[Value], theirs: list[Value]) -> None:
+    """In any layout: transposed, fused or split. A number is its own name."""
+    if not own:
+        return
+    wanted = [_sampled(value) for value in own]
+    dtypes = sorted({value.dtype for value in theirs}, key=unit)
+    found = {dtype: _which_occur(wanted, dtype, theirs) for dtype in dtypes}
+    for at, value in enumerate(own):
+        # A fused leaf is found in pieces, and each piece whole.
+        dtype = next((dtype for dtype in dtypes if found[dtype][at]), None)
+        if dtype is None or (value.numel < _LEAST_TELLING and not _has_like(value, dtype, theirs)):
+            if not _is_typed_in(wanted[at]):
+                start.loose.add(value.version)
+        elif unit(dtype) > unit(value.dtype):
+            start.rounded[value.version] = dtype
+
+
+def _sampled(value: Value) -> Tensor:
+    memory = value.read_memory()
+    return memory[torch.linspace(0, len(memory) - 1, _SAMPLED, dtype=torch.float64).long()]
+
+
+def _which_occur(wanted: list[Tensor], dtype: torch.dtype, pool: list[Value]) -> list[bool]:
+    """Whether all of each leaf's sample is among the pool's leaves of this dtype, once rounded."""
+    found = []
+    for own in dict.fromkeys(sample.dtype for sample in wanted):
+        narrow = max(own, dtype, key=unit)
+        numbers = torch.stack([sample.to(narrow).double() for sample in wanted])
+        sought, places = numbers.unique(return_inverse=True)
+        is_met = torch.zeros(len(sought), dtype=torch.bool)
+        for value in (value for value in pool if value.dtype == dtype):
+            for chunk in value.read_memory().split(1 << 20):
+                chunk = chunk.to(narrow).double()
+                at = torch.searchsorted(sought, chunk).clamp_(max=len(sought) - 1)
+                is_met[at[sought[at] == chunk]] = True
+        found.append(is_met[places].all(1) & torch.tensor([s.dtype == own for s in wanted]))
+    return torch.stack(found).any(0).tolist()
+
+
+def _has_like(value: Value, dtype: torch.dtype, pool: list[Value]) -> bool:
+    narrow = max(value.dtype, dtype, key=unit)
+    mine = value.read_memory().to(narrow).double()
+    small = (v for v in pool if v.dtype == dtype and v.numel < 4 * _LEAST_TELLING)
+    return any(torch.isin(mine, v.read_memory().to(narrow).double()).all() for v in small)
+
+
+def _is_typed_in(sample: Tensor) -> bool:
+    """Zeros, ones, masks and the like, which no rounding has touched."""
+    numbers = sample.double().masked_fill(is_mask(sample), 0)
+    return bool((numbers * 4 == (numbers * 4).round()).all() and numbers.abs().max() <= 32)
+
+
+def _as_computed(leaf: Value, graph: Graph, start: Start) -> Value | None:
+    """A table that one side brought with it, as the other side's twin computes it."""
+    if not leaf.fills_storage:
+        return None
+    rounding = 2 * working_unit(leaf.dtype)
+    for op in map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist()):
+        scalars = traits.scalar_arguments(op).values() if leaf.numel == 1 else ()
+        exact = [torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float]
+        for value in op.output_values[:1] if op.phase == "forward" else ():
+            is_fit = value.numel == leaf.numel and value.dtype.is_floating_point
+            if (
+                is_fit
+                and not value.skipped
+                and value_gap(leaf, value) <= rounding + 2 * unit(value.dtype)
+            ):
+                exact += Twin(graph, start).values(graph.upstream([value]), [value])
+        for tensor in exact:
+            if gap(leaf.peek(), tensor.reshape(leaf.shape)) <= rounding:
+                memory = tensor.double().reshape(leaf.shape).contiguous()
+                layout = Layout(torch.float64, leaf.shape, memory.stride(), leaf.device)
+                return held_in(memory.view(-1), leaf, layout)
+    return None

@@ -1,0 +1,440 @@
+"""Walks the aligned ops once: measures each pair, and links those that compute one quantity."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from opdiff._check.kernels import Checks
+from opdiff._evidence.blind import blind_bound
+from opdiff._evidence.constants import ArgumentDifference, argument_differences, same_data
+from opdiff._evidence.distances import distance, is_measurable
+from opdiff._evidence.likeness import sampled_gap
+from opdiff._evidence.metrics import Tolerance, same_bytes
+from opdiff._evidence.rounding import working_unit
+from opdiff._findings import Difference, Estimate, Side
+from opdiff._findings.alignment import COMPARED, IDENTICAL, UNPAIRED
+from opdiff._graph.graph import UNINITIALISED, garbage_read_by
+from opdiff._graph.scaling import loss_scales
+from opdiff._graph.versions import Taint, inputs_of, on_sides
+from opdiff._match import identical
+from opdiff._match.align.rows import Row
+from opdiff._match.errors import Errors
+from opdiff._match.estimating import Estimator
+from opdiff._match.jumps import Excess, excesses, is_another_draw, is_excused
+from opdiff._match.links import Links, Mark
+from opdiff._match.pairs import Pair, ValuePair, ops_in
+from opdiff._match.scalars import Scalars
+from opdiff._ops import traits
+from opdiff._ops.choices import POOLS
+from opdiff._ops.numbers import is_inexact
+from opdiff._thresholds import RELATED, RUINED
+from opdiff._trace import Op, Value
+from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
+from opdiff._trace.schema import FIRST_STEP, Table
+from opdiff._trace.sketches import SKETCHED
+
+UNBOUNDED = "its inputs could explain any difference"
+_HIDDEN_DRIFT = 1e-4  # of weights after a step, most of which statistics do not show
+
+
+@dataclass(slots=True)
+class _Inputs:
+    """What a pair was given. `open` came by other ways on the two sides, and may differ."""
+
+    open: list[ValuePair] = field(default_factory=list)
+    other_data: list[ValuePair] = field(default_factory=list)
+
+
+class Linker:
+    """`estimates` is given where there can be no twins, to link by the recorded values instead."""
+
+    def __init__(
+        self,
+        links: Links,
+        checks: Mapping[Side, Checks],
+        tolerance: Tolerance,
+        estimates: Estimator | None,
+    ) -> None:
+        self._links, self._graphs, self._checks = links, links.graphs, checks
+        self._tolerance, self._estimates = tolerance, estimates
+        self._errors = estimates.errors if estimates else Errors(links.graphs)
+        self._scalars = Scalars(*links.graphs.values())
+        self._scales = [loss_scales(graph.trace) for graph in links.graphs.values()]
+        self._drift = 0.0  # the largest gap that rounding has made in a forward pass
+        self._rerouted = links.rerouted
+        self._has_rerouted = False
+        self._murky = Taint()  # computed from uninitialised memory, as far as can be told
+
+    def walk(self, are_equal: Table, progress: Callable[[int], None]) -> None:
+        """`are_equal` says which rows have outputs with equal hashes."""
+        links, done = self._links, 0
+        for rows, are_settled in identical.stretches(links.rows, are_equal):
+            if are_settled:
+                links.linked["reference"][rows.reference] = True
+                links.linked["candidate"][rows.candidate] = links.identical[rows.candidate] = True
+                links.alignment.settle(slice(done, done + len(rows)), IDENTICAL)
+            for at, row in enumerate(() if are_settled else rows, done):
+                progress(at)
+                links.alignment.settle(at, self._step(row))
+            done += len(rows)
+
+    def _step(self, row: Row) -> str:
+        """Returns the row's state."""
+        ops = ops_in(row, *(graph.trace for graph in self._graphs.values()))
+        roles = {traits.role(op) for op in ops.values()}
+        pair = None
+        if len(ops) == 2:
+            pair = Pair(*ops.values(), row.same_code, self._tolerance, self._factors(*ops.values()))  # type: ignore[call-arg, arg-type]
+        if "allocation" in roles:
+            if pair:
+                self._link(pair)
+            # Batch norm allocates a workspace of no elements, which is not worth a mention.
+            return UNINITIALISED * any(v.numel for op in ops.values() for v in op.output_values)
+        if "read" in roles:
+            return self._read(pair) if pair else ""
+        for side, op in ops.items():
+            if traits.is_narrowed(op):
+                where = f"{op.output_values[0].device} has no float64, and gives float32"
+                self._links.notes.append(f"The {side}'s {where} at {op.source}.")
+        return self._pair(pair) if pair else self._unpaired(*ops.popitem())
+
+    def _factors(self, *ops: Op) -> tuple[float, ...]:
+        left, right = (s.get(op.step) or 1.0 for s, op in zip(self._scales, ops, strict=True))
+        return (1.0,) if left == right or self._tolerance.is_given else (1.0, right / left)
+
+    def _read(self, pair: Pair) -> str:
+        a, b = pair.reference.returned, pair.candidate.returned
+        are_numbers = all(isinstance(number, int | float) for number in (a, b))
+        if a == b or not are_numbers or self._graphs["candidate"].is_dead(pair.candidate.index):
+            return ""
+        if any(is_inexact(value.dtype) for value in pair.candidate.input_values):
+            self._scalars.note_read(a, b)
+        is_whole = all(not math.isfinite(x) or float(x).is_integer() for x in (a, b))
+        if is_whole and all(self._links.are_linked(*values) for values in pair.inputs):
+            self._links.branches.append(pair.candidate.index)
+        return ""
+
+    def _unpaired(self, side: Side, op: Op) -> str:
+        self._links.is_rewritten |= traits.role(op) == "compute"
+        self._murky.pass_on(side, op)
+        if self._estimates:
+            self._estimates.note_unpaired(side, op)
+        if side == "candidate":
+            self._follows_a_flip(op)
+        if self._reads_garbage(side, op):
+            return UNINITIALISED
+        return "" if op.name in (GRAPH_OUTPUTS, UNSEEN_GRAPH) else UNPAIRED
+
+    def _reads_garbage(self, side: Side, op: Op) -> bool:
+        if found := op.kind != "compiled" and bool(garbage_read_by(op)):
+            self._links.marks[side][op.index] |= Mark.GARBAGE
+            self._murky.add_op(side, op)
+        return found
+
+    def _pair(self, pair: Pair) -> str:
+        links, index = self._links, pair.candidate.index
+        is_rerouted = self._follows_a_flip(pair.candidate) and pair.same_code
+        is_in_place = all(self._is_same_target(*values, is_rerouted) for values in pair.overwritten)
+        if pair.is_identical and is_in_place:
+            links.identical[index] = True
+            self._link(pair)
+            if self._estimates:
+                self._estimates.note_linked(pair)
+            return IDENTICAL
+        if not pair.is_identical and (write := self._unseen_write(pair)):
+            return self._after_unseen_write(pair, write)
+        if any([self._reads_garbage(*each) for each in pair.sides]):  # noqa: C419 (marks both)
+            self._leave_open(pair)
+            return UNINITIALISED
+        if self._tolerance.is_given:
+            state = self._hold_to_tolerance(pair, is_in_place)
+        else:
+            state = self._hold_to_its_inputs(pair, is_in_place, is_rerouted)
+        self._list(pair)
+        return pair.skipped or (IDENTICAL if pair.is_identical else state)
+
+    def _is_same_target(self, reference: Value, candidate: Value, is_rerouted: bool) -> bool:
+        """Whether both write to the same part of a tensor, whose other elements are the same."""
+        if self._links.are_linked(reference, candidate, anywhere=is_rerouted):
+            return True
+        left, right = self._links.routes(reference, candidate)
+        is_outside = left.base.writer is None and right.base.writer is None
+        is_alike = is_outside and left.spelling == right.spelling
+        return (
+            is_alike and left.base.shape == right.base.shape and same_data(left.base, right.base, 0)
+        )
+
+    def _follows_a_flip(self, op: Op) -> bool:
+        if self._has_rerouted:
+            earlier = [op.forward, *(value.writer for value in op.input_values)]
+            self._rerouted[op.index] = any(self._rerouted[at] for at in earlier if at is not None)
+        return bool(self._rerouted[op.index])
+
+    def _hold_to_tolerance(self, pair: Pair, is_in_place: bool) -> str:
+        if not (pair.other_shape or pair.outside):
+            if is_in_place:
+                self._link(pair)
+            return COMPARED
+        is_murky = self._murky.reaches(inputs_of(*pair.sides))
+        self._leave_open(pair)
+        if is_murky:
+            return UNINITIALISED
+        self._mark(pair, Mark.OUTSIDE)
+        return COMPARED
+
+    def _hold_to_its_inputs(self, pair: Pair, is_in_place: bool, is_rerouted: bool) -> str:
+        links, op = self._links, pair.candidate
+        inputs = self._inputs(pair, is_rerouted)
+        arguments = self._arguments(pair, is_rerouted)
+        is_plain = self._mark_plain_differences(pair, arguments, inputs)
+        is_same_call = not arguments and _is_same_op(pair, is_rerouted)
+        is_same = is_same_call and is_in_place and not inputs.open
+        if traits.is_grad_scalers(op) or (op.name == GRAPH_OUTPUTS and not pair.other_shape):
+            is_same = is_same or not inputs.open[: 1 if traits.is_grad_scalers(op) else None]
+            self._link(pair) if is_same else self._leave_open(pair)
+            return COMPARED
+        links.is_rewritten |= not (is_same_call or is_plain)
+        found = self._excesses(pair, inputs, needs_bound=not (is_same or is_plain))
+        if is_same_call and found and not (self._estimates and inputs.open):
+            is_same &= not self._mark_jump(pair, found, inputs)
+        elif self._estimates and not is_plain:
+            is_same = is_same or (is_in_place and self._estimates.rejoins(pair, found))
+        if is_same:
+            self._link(pair)
+            self._note_rounding(pair)
+        else:
+            self._leave_open(pair)
+        is_bounded = self._graphs["candidate"].has_gaps and pair.gap <= RUINED
+        is_bounded |= not found or len(found) < len(pair.outputs) or found[0].allowed < 1
+        return (
+            COMPARED if is_bounded or not self._estimates or self._right_side(pair) else UNBOUNDED
+        )
+
+    def _inputs(self, pair: Pair, is_rerouted: bool) -> _Inputs:
+        links, found = self._links, _Inputs()
+        for values in pair.inputs:
+            if links.are_linked(*values, anywhere=is_rerouted) or same_bytes(*values):
+                continue
+            if any(self._graphs[side].is_scratch(value) for side, value in on_sides(values)):
+                continue
+            if any(v.writer is None and not (is_measurable(v) or v.is_sketched) for v in values):
+                continue  # nothing is known of it, so the op's outputs have to answer for it
+            if data := links.outside_data(*values):
+                if links.leaves.are_same(data, pair.candidate, self._hidden_drift(pair)):
+                    continue
+                found.other_data.append(data)
+            elif self._estimates and self._estimates.rejoin(values, pair.factors):
+                continue
+            found.open.append(values)
+        return found
+
+    def _hidden_drift(self, pair: Pair) -> float:
+        op, graph = pair.candidate, self._graphs["candidate"]
+        is_late = graph.has_gaps and (op.step or graph.environment.get(FIRST_STEP))
+        is_hidden = is_late and any(value.statistics for _, value in pair.outputs)
+        return max(self._drift, _HIDDEN_DRIFT) if is_hidden else self._drift
+
+    def _arguments(self, pair: Pair, is_rerouted: bool) -> list[ArgumentDifference]:
+        if pair.reference.arguments == pair.candidate.arguments:
+            return []
+        found = argument_differences(*pair.ops, self._scalars.stand_for_one)
+        is_one_op = pair.reference.name == pair.candidate.name
+        if is_one_op and not found and argument_differences(*pair.ops, lambda a, b: False):
+            self._links.pinned.append(pair.candidate.index)
+        # Sizes follow from how many tokens went to an expert.
+        return [
+            each for each in found if each.is_plain or not (is_rerouted and pair.has_other_shapes)
+        ]
+
+    def _mark_plain_differences(
+        self, pair: Pair, arguments: list[ArgumentDifference], inputs: _Inputs
+    ) -> bool:
+        """Those that cannot be another spelling of the same thing."""
+        if not pair.same_code or traits.is_grad_scalers(pair.candidate):
+            return False
+        if plain := next((each for each in arguments if each.is_plain), None):
+            unexplained = argument_differences(*pair.ops, self._scalars.may_follow_from_reads)
+            self._mark(pair, Mark.ARGUMENT, (plain, bool(unexplained)))
+        elif inputs.other_data:
+            self._mark(pair, Mark.DATA, inputs.other_data[0])
+        return bool(plain or inputs.other_data)
+
+    def _excesses(self, pair: Pair, inputs: _Inputs, needs_bound: bool) -> list[Excess]:
+        """Empty where replay has answered for both sides, and nothing else needs a bound."""
+        checks = [(self._checks[side], op.index) for side, op in pair.sides]
+        unknown = {own.obstacle(index) for own, index in checks if not own.is_replayed(index)}
+        is_doubtful = all(own.is_wrong(index) for own, index in checks)  # of its reference
+        if not (unknown or is_doubtful or (self._estimates and needs_bound)):
+            return []
+        if self._graphs["candidate"].is_dead(pair.candidate.index) and not self._estimates:
+            return []
+        if unknown - {"random", SKETCHED} and not pair.skipped:
+            self._links.not_replayed[pair.candidate.name] += 1
+        is_known = unknown <= {SKETCHED} and not is_doubtful
+        is_known |= (
+            self._graphs["candidate"].trace.level == "sketch" and pair.candidate.kind == "op"
+        )
+        errors = self._input_errors(pair, inputs)
+        return excesses(self._graphs, pair, errors, self._hidden_drift(pair), is_known)
+
+    def _input_errors(self, pair: Pair, inputs: _Inputs) -> dict[tuple[Side, int], float]:
+        """As measured. One that may differ by design has only what its rounding could add up to."""
+        found = {
+            (side, value.serial): self._errors.of(side, value) * (value.state == "initialised")
+            for side, op in pair.sides
+            for value in traits.read_inputs(op).values()
+        }
+        for values in pair.inputs:
+            if self._estimates and values in inputs.open:
+                continue
+            if any(self._graphs[side].is_scratch(value) for side, value in on_sides(values)):
+                continue
+            apart = distance(*values, pair.factors)
+            if apart is None and (data := self._links.outside_data(*values)):
+                apart = distance(*data)
+            if apart:
+                is_flipped = not is_inexact(values[1].dtype) and apart.relative
+                error = 1.0 if is_flipped else apart.relative
+                found |= {(side, value.serial): error for side, value in on_sides(values)}
+        return found
+
+    def _right_side(self, pair: Pair) -> Side | None:
+        checks = ((side, self._checks[side], op.index) for side, op in reversed(pair.sides))
+        return next(
+            (s for s, own, at in checks if own.is_replayed(at) and not own.is_wrong(at)), None
+        )
+
+    def _mark_jump(self, pair: Pair, found: list[Excess], inputs: _Inputs) -> bool:
+        """Returns whether the sides drew other numbers. After any other jump they are still linked."""
+        op, registered = pair.candidate, traits.registration(pair.candidate)
+        past = [each for each in found if each.score > 1]
+        if (own := Tolerance(registered.rtol, registered.atol)).is_given and not pair.draws:
+            outside = dataclasses.replace(pair, tolerance=own).outside
+            past = [each for each in found if outside and each.values == outside[0]]
+        elif past and (right := self._right_side(pair)) and self._estimates:
+            errors = self._input_errors(pair, inputs)
+            past = [e for e in past if not is_excused(self._graphs, pair, e, errors, right)]
+        if pair.draws and is_another_draw(pair, bool(past)):
+            self._mark(pair, Mark.DRAW)
+            return True
+        if self._estimates:
+            self._estimates.note_bound(pair, found[0])
+        # What a collective inherits is in the other ranks' traces.
+        if past and op.kind != "collective":
+            self._mark(pair, Mark.JUMP, past[0])
+        if not self._estimates and max(each.inherited for each in found) < RELATED > pair.gap:
+            self._links.blind.append(op.index)
+        return False
+
+    def _unseen_write(self, pair: Pair) -> tuple[Side, Op] | None:
+        """A write from outside that filled one side's input, while the other's looks untouched.
+
+        It leaves no sign if `empty` returned a freed block that held those very bytes.
+        """
+        for values in pair.inputs:
+            for (side, own), theirs in zip(on_sides(values), reversed(values), strict=True):
+                write = self._graphs[side].writer(own) if theirs.state == UNINITIALISED else None
+                if write and write.kind == "opaque":
+                    return side, write
+        return None
+
+    def _after_unseen_write(self, pair: Pair, write: tuple[Side, Op]) -> str:
+        """Only the reader's outputs can show whether the sides wrote the same."""
+        allowed = blind_bound(pair.ops, self._drift, has_gaps=False)
+        if pair.outside if self._tolerance.is_given else pair.gap > allowed:
+            self._mark(pair, Mark.JUMP, write)
+        self._links.blind.append(pair.candidate.index)
+        self._link(pair)
+        self._list(pair)
+        return COMPARED
+
+    def _mark(self, pair: Pair, mark: Mark, fact: object = None) -> None:
+        self._links.marks["candidate"][pair.candidate.index] |= mark
+        if fact is not None:
+            self._links.facts[pair.candidate.index, mark] = fact
+
+    def _link(self, pair: Pair) -> None:
+        for side, op in pair.sides:
+            self._links.linked[side][op.index] = True
+
+    def _leave_open(self, pair: Pair) -> None:
+        for side, op in pair.sides:
+            self._murky.pass_on(side, op)
+        if self._estimates:
+            self._estimates.note_open(pair)
+
+    def _note_rounding(self, pair: Pair) -> None:
+        """The pair computes one quantity, so only rounding can have moved it apart."""
+        op = pair.candidate
+        if self._estimates:
+            self._estimates.note_linked(pair)
+        if op.phase == "forward" and pair.gap < RELATED:
+            self._drift = max(self._drift, pair.gap)
+        if (pair.chose_differently or pair.other_shape) and op.name not in POOLS:
+            if not self._rerouted[op.index]:
+                self._mark(pair, Mark.FLIP)
+            self._rerouted[op.index] = self._has_rerouted = True
+            if pair.other_shape or any(a.dtype == torch.int64 for (a, _), _ in pair.distances):
+                self._links.first_rerouting = min(self._links.first_rerouting, op.index)
+
+    def _list(self, pair: Pair) -> None:
+        """Adds a differing pair to the table that reports show."""
+        if pair.skipped or not pair.worst:
+            return
+        op, apart = pair.candidate, pair.worst[1]
+        where = op.name, pair.reference.index, op.index, op.phase, op.step, op.module, op.source
+        self._links.by_statistics += any(each.statistic for _, each in pair.distances)
+        if not self._estimates:
+            for values, each in pair.distances:
+                self._errors.measured("candidate", op, values[1], each.relative)
+        if any(graph.trace.level == "sketch" for graph in self._graphs.values()):
+            self._links.estimates.append(Estimate(*where, apart.relative, *apart.bounds))
+        elif pair.metrics:
+            self._links.differences.append(Difference(*where, pair.metrics, *self._shares(pair)))
+
+    def _shares(self, pair: Pair) -> tuple[float | None, ...]:
+        """Its own error, the one that it inherits, and its budget."""
+        if self._tolerance.is_given:
+            return ()
+        gaps = (self._input_gap(*values) for values in pair.inputs)
+        inherited = max((gap for gap in gaps if gap is not None), default=None)
+        checks = ((self._checks[side], op.index) for side, op in pair.sides)
+        known = [(c.is_wrong(at), float(c.errors[at]), float(c.budgets[at])) for c, at in checks]
+        if not (known := [each for each in known if not math.isnan(each[1])]):
+            return None, inherited, None
+        _, error, budget = max(known)
+        if math.isnan(budget):
+            is_exact = traits.is_exact(pair.candidate) and not pair.is_cast
+            units = (working_unit(value.dtype) for values in pair.outputs for value in values)
+            budget = 0.0 if is_exact else max(units)
+        # An overflow is correct rounding, and yet infinitely far from float64.
+        overflows = pair.gap == math.inf != inherited and not pair.other_shape
+        return math.inf if overflows else error, inherited, budget
+
+    def _input_gap(self, reference: Value, candidate: Value) -> float | None:
+        """As measured where it was written, or else estimated from a few elements."""
+        if same_bytes(reference, candidate):
+            return 0.0
+        if self._errors.knows("candidate", candidate):
+            return self._errors.of("candidate", candidate)
+        if reference.shape != candidate.shape or reference.skipped or candidate.skipped:
+            return None
+        return sampled_gap(reference, candidate)
+
+
+def _is_same_op(pair: Pair, is_rerouted: bool) -> bool:
+    """But for the values of its arguments."""
+    reference, candidate = pair.ops
+    if pair.has_unmatched_inputs or (pair.has_other_shapes and not is_rerouted):
+        return False
+    if any(is_inexact(a.dtype) != is_inexact(b.dtype) for a, b in pair.all_outputs[:1]):
+        return False
+    if (reference.name, reference.overload) == (candidate.name, candidate.overload):
+        return (
+            traits.scalar_arguments(reference).keys() == traits.scalar_arguments(candidate).keys()
+        )
+    left, right = (traits.scalar_arguments(traits.with_common_names(op)) for op in pair.ops)
+    return left.keys() == right.keys()
