@@ -73,7 +73,7 @@ def test_a_jump_is_told_from_the_drift_before_and_after_it(level, cause, drift, 
 
 
 @mostly_sketches
-def test_fault_in_backward_after_a_region(level):
+def test_fault_in_backward_after_a_rewrite(level):
     fault = planted("native_layer_norm_backward", scaled(0.01), call=1)
     culprit = compare(level, candidate=(fused,), fault=fault).culprit
     assert (culprit.op, culprit.phase) == ("aten.native_layer_norm_backward", "backward")

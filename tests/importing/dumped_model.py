@@ -73,19 +73,25 @@ def kernels(changes):
     return stack
 
 
-def train(debugger, changes, width=8, depth=1, steps=2):
+def train(debugger, changes, *, steps=2, rank=None, recording=None):
+    """With a `rank`, it takes that rank's half of each batch."""
     torch.manual_seed(0)
-    model = Tagger(width, depth, eps=1e-2 if "eps" in changes else 1e-5)
+    model = Tagger(width=8, depth=1, eps=1e-2 if "eps" in changes else 1e-5)
     if "weight" in changes:
         model.blocks[0].up.weight.data[3] += 0.5
+    if "softsign" in changes:
+        model.blocks[0].act = nn.Softsign()
     if "bf16" in changes:
         model.bfloat16()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    batches = torch.randint(11, (steps, 2, 6))
-    with kernels(changes):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.15 if "rate" in changes else 0.1)
+    batches = torch.randint(11, (steps, 2, 6))[: steps - ("short" in changes)]
+    if rank is not None:
+        model, batches = nn.parallel.DistributedDataParallel(model), batches[:, rank, None].clone()
+    reduction = "sum" if "sum" in changes else "mean"
+    with kernels(changes), recording or contextlib.nullcontext():
         for tokens, tags in zip(batches, batches % 5, strict=True):
             debugger.start(model=model)
-            loss = F.cross_entropy(model(tokens).flatten(0, 1), tags.flatten())
+            loss = F.cross_entropy(model(tokens).flatten(0, 1), tags.flatten(), reduction=reduction)
             loss.backward()
             debugger.stop()
             optimizer.step()

@@ -1,4 +1,4 @@
-"""Small pairs whose true verdict is beyond dispute. Each is one function, run with False and True."""
+"""Small pairs whose verdict is beyond dispute. Each is one function, run with False and True."""
 
 import pytest
 import torch

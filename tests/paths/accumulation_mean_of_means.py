@@ -1,8 +1,6 @@
 """Gradient accumulation averages each micro-batch's mean loss, so tokens of short sequences weigh
 more than they do in one large batch. From huggingface/transformers#24725 (fixed in #34191)."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -43,7 +41,7 @@ def reference():
 def fixed():
     model, ids, labels = setup()
     tokens = (labels != -100).sum()
-    for x, y in zip(ids.split(2), labels.split(2)):
+    for x, y in zip(ids.split(2), labels.split(2), strict=True):
         logits = model(x).flatten(0, 1)
         total = F.cross_entropy(logits, y.flatten(), reduction="sum")
         (total / tokens).backward()
@@ -52,13 +50,9 @@ def fixed():
 
 def candidate():
     model, ids, labels = setup()
-    batches = list(zip(ids.split(2), labels.split(2)))
+    batches = list(zip(ids.split(2), labels.split(2), strict=True))
     for x, y in batches:
         logits = model(x).flatten(0, 1)
         loss = F.cross_entropy(logits, y.flatten())  # culprit
         (loss / len(batches)).backward()  # culprit
     return gradients(model)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

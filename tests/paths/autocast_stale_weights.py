@@ -1,8 +1,6 @@
 """One autocast block around a whole training loop keeps serving the bfloat16 copies of the weights
 from the first step, so the forward pass never sees an update. From X-GenGroup/Flow-Factory#186."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -57,7 +55,3 @@ def candidate():
     with torch.autocast("cpu", torch.bfloat16):  # culprit
         history = [optimise(*state) for _ in range(4)]
     return torch.stack(history)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

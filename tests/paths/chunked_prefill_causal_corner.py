@@ -1,8 +1,6 @@
 """In a chunked prefill the causal boundary is counted from the first key, not from the chunk's
 place in the prompt, so later chunks see too few keys. From gittensor-ai-lab/sparkinfer#3."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -70,7 +68,7 @@ def chunked(kernel):
     caches = [Slots(kernel) for _ in layers]
     for chunk in ids.split(5, 1):
         hidden = embed(chunk)
-        for layer, cache in zip(layers, caches):
+        for layer, cache in zip(layers, caches, strict=True):
             hidden = layer(hidden, cache)
     return head(hidden[:, -1])
 
@@ -81,7 +79,3 @@ def fixed():
 
 def candidate():
     return chunked(head_aligned)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -2,8 +2,6 @@
 outer autocast, so the head's gradient is computed in bfloat16. This is torch's own default;
 `fixed` switches it off. From pytorch/pytorch#179804."""
 
-import sys
-
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
@@ -53,7 +51,3 @@ def fixed():
 
 def candidate():
     return compiled_step()
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

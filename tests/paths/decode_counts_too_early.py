@@ -1,8 +1,6 @@
 """A key-value cache advances its shared token count when the first layer writes, so the layers
 above rotate the same tokens as if they came later. From fla-org/flash-linear-attention#766."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -26,7 +24,7 @@ class Cache:
 
     def append(self, index, k, v):
         if index in self.layers:
-            k, v = (torch.cat(pair, 2) for pair in zip(self.layers[index], (k, v)))
+            k, v = (torch.cat(pair, 2) for pair in zip(self.layers[index], (k, v), strict=True))
         self.layers[index] = k, v
         return k, v
 
@@ -89,7 +87,3 @@ def fixed():
 
 def candidate():
     return decode(SharedCountCache())
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -2,8 +2,6 @@
 attention bias as a boolean mask. This is torch's own bug; `fixed` serves with that path switched
 off. From pytorch/pytorch#118628 (cause in #107084)."""
 
-import sys
-
 import torch
 from torch import nn
 
@@ -51,7 +49,3 @@ def fixed():
 
 def candidate():
     return serve(*setup())
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

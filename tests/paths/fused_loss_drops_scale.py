@@ -1,8 +1,6 @@
 """A chunked loss works from the hidden states and the head's weight, and is not handed the factor
 by which the model scales its logits. From unslothai/unsloth#11277."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -26,7 +24,7 @@ class LM(nn.Module):
 
 def chunked_loss(hidden, weight, labels, scale=None):
     total = 0
-    for rows, targets in zip(hidden.flatten(0, 1).split(8), labels.flatten().split(8)):
+    for rows, targets in zip(hidden.flatten(0, 1).split(8), labels.flatten().split(8), strict=True):
         scores = rows @ weight.T
         if scale is not None:
             scores = scores * scale
@@ -61,7 +59,3 @@ def fixed():
 def candidate():
     model, ids, labels = setup()
     return finish(model, chunked_loss(model.body(ids), model.lm_head.weight, labels))  # culprit
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

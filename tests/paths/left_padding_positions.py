@@ -2,8 +2,6 @@
 positions numbers the padding too and shifts every shorter prompt. From ndif-team/nnsight#672
 (also huggingface/trl#469)."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -60,7 +58,3 @@ def candidate():
     model, prompts = setup()
     ids, mask = collate(prompts)
     return model(ids, mask)[:, -1]  # culprit
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

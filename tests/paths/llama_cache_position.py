@@ -1,15 +1,13 @@
 """Decoding with transformers' cache, each new token one position too late."""
 
-import sys
-
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
 def llama():
     torch.manual_seed(0)
-    sizes = dict(hidden_size=64, intermediate_size=128, vocab_size=256, num_hidden_layers=2)
-    heads = dict(num_attention_heads=4, num_key_value_heads=2)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(initializer_range=0.1, eos_token_id=None, **sizes, **heads)
     return LlamaForCausalLM(config).eval().requires_grad_(False), torch.randint(256, (2, 12))
 
@@ -37,7 +35,3 @@ def fixed():
 
 def candidate():
     return decode(True)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

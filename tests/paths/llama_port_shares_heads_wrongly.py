@@ -1,7 +1,5 @@
 """A port of transformers' Llama tiles its key-value heads instead of repeating each."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -9,8 +7,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 def llama():
     torch.manual_seed(0)
-    sizes = dict(hidden_size=64, intermediate_size=128, vocab_size=256, num_hidden_layers=2)
-    heads = dict(num_attention_heads=4, num_key_value_heads=2)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(initializer_range=0.1, eos_token_id=None, **sizes, **heads)
     return LlamaForCausalLM(config).eval().requires_grad_(False), torch.randint(256, (2, 12))
 
@@ -24,7 +22,7 @@ def rope(x):
 def port(bug):
     model, ids = llama()
     x = model.model.embed_tokens.weight[ids]
-    for index, layer in enumerate(model.model.layers):
+    for _index, layer in enumerate(model.model.layers):
         a, m = layer.self_attn, layer.mlp
         qkv = torch.cat([a.q_proj.weight, a.k_proj.weight, a.v_proj.weight])
         gate_up = torch.cat([m.gate_proj.weight, m.up_proj.weight])
@@ -56,7 +54,3 @@ def fixed():
 
 def candidate():
     return port(True)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -1,8 +1,6 @@
 """Merging a LoRA adapter scales its weight update but adds its bias unscaled, so the merged model
 differs whenever alpha is not the rank. From huggingface/peft#2489."""
 
-import sys
-
 import torch
 from torch import nn
 
@@ -58,7 +56,3 @@ def candidate():
             layer.base_layer.bias += layer.lora_B.bias  # culprit
             model[index] = layer.base_layer
     return model(x)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -1,8 +1,6 @@
 """Document boundaries are read from the positions only when no padding mask is given, so with an
 all-ones mask a packed row gets plain causal attention. From huggingface/transformers#46634."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -73,7 +71,3 @@ def fixed():
 
 def candidate():
     return packed(mask_unless_given)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -1,8 +1,6 @@
 """A port rotates neighbouring channels, but loads query and key weights that were laid out for
 rotating the two halves of a head, without reordering their rows. From ooples/AiDotNet#2074."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -81,7 +79,3 @@ def candidate():
     source, x = setup()
     wq, wk = source.q_proj.weight, source.k_proj.weight  # culprit
     return PairsAttention(wq, wk, source.v_proj.weight, source.o_proj.weight)(x)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -2,7 +2,6 @@
 which a resumed run rebuilds from the rounded ones. From TensorAuto/OpenTau#185."""
 
 import io
-import sys
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +18,10 @@ class Trainer:
     def fit(self, batches):
         for x, y in batches:
             F.cross_entropy(self.model(x).float(), y).backward()
-            for live, master in zip(self.model.parameters(), self.masters):
+            for live, master in zip(self.model.parameters(), self.masters, strict=True):
                 master.grad, live.grad = live.grad.float(), None
             self.optimizer.step()
-            for live, master in zip(self.model.parameters(), self.masters):
+            for live, master in zip(self.model.parameters(), self.masters, strict=True):
                 live.data.copy_(master)
         return tuple(self.masters)
 
@@ -30,7 +29,7 @@ class Trainer:
 def data():
     generator = torch.Generator().manual_seed(1)
     inputs = torch.randn(6, 8, 12, generator=generator).bfloat16()
-    return list(zip(inputs, torch.randint(3, (6, 8), generator=generator)))
+    return list(zip(inputs, torch.randint(3, (6, 8), generator=generator), strict=True))
 
 
 def restart(batches):
@@ -51,7 +50,7 @@ def reference():
 def fixed():
     batches = data()
     trainer, saved = restart(batches[:3])
-    for master, value in zip(trainer.masters, saved):
+    for master, value in zip(trainer.masters, saved, strict=True):
         master.copy_(value)
     return trainer.fit(batches[3:])
 
@@ -59,10 +58,6 @@ def fixed():
 def candidate():
     batches = data()
     trainer, _ = restart(batches[:3])
-    for master, live in zip(trainer.masters, trainer.model.parameters()):
+    for master, live in zip(trainer.masters, trainer.model.parameters(), strict=True):
         master.copy_(live.detach().float())  # culprit
     return trainer.fit(batches[3:])
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -1,8 +1,6 @@
 """A trainer replays a sampler's steps but casts the noise level to bfloat16 before scaling it to a
 timestep, so the sinusoidal embedding gets another time. From Tencent-Hunyuan/UniRL#438."""
 
-import sys
-
 import torch
 from torch import nn
 
@@ -30,7 +28,9 @@ def setup():
 def reference():
     model, trajectory, sigmas = setup()
     timesteps = sigmas * 1000
-    return torch.stack([model(latents, t.expand(2)) for latents, t in zip(trajectory, timesteps)])
+    return torch.stack(
+        [model(latents, t.expand(2)) for latents, t in zip(trajectory, timesteps, strict=True)]
+    )
 
 
 def replay(predict):
@@ -57,7 +57,3 @@ def fixed():
 
 def candidate():
     return replay(predict_in_model_dtype)
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())

@@ -1,6 +1,6 @@
 """`precision` where nothing can be rerun: names the op at which the sides' estimated gap grows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,14 @@ from opdiff._blame.ledger import Ledger
 from opdiff._evidence.bounds import kind_of
 from opdiff._evidence.distances import SPREAD, described, estimate_details, rms_of
 from opdiff._evidence.rounding import coarsest_unit
-from opdiff._findings import SIDES, Finding
+from opdiff._findings import Finding
 from opdiff._findings.wording import percent
+from opdiff._graph.results import Result
 from opdiff._graph.versions import on_sides
 from opdiff._match.jumps import Excess
 from opdiff._match.links import Links
 from opdiff._match.pairs import Pair
-from opdiff._match.results import ResultPair
+from opdiff._match.results import ResultPair, paired
 from opdiff._ops import sensitivity, traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._thresholds import DOMINANT, NOTICEABLE, RUINED, UNRELATED
@@ -43,29 +44,26 @@ def harm_by_estimate(links: Links, results: Sequence[ResultPair], ledger: Ledger
                 return [found]
             if is_grave and (found := _blame(links, pair, result, ledger)):
                 return [found]
-    if (updates := lost_updates(results)) and (
-        op := links.graphs["candidate"].writer(updates.values[1])
-    ):
-        message = f"The sides' updates to {updates.name} differ by over {percent(RUINED)}. {_outcome(updates)}"
-        return [
-            Finding.at(
-                op,
-                "candidate",
-                "precision",
-                message,
-                details=_details(updates, symptoms.ACCUMULATED),
-            )
-        ]
-    for first in list(by_step(results).values())[:1]:
-        outputs = (r for r in outputs_among(first) if is_inexact(r.values[1].dtype))
-        worst = max(outputs, key=lambda result: weighed_gap(links.graphs, result), default=None)
-        if (
-            worst
-            and weighed_gap(links.graphs, worst) > NOTICEABLE
-            and (found := _sudden(links, worst))
-        ):
-            return [found]
-    return []
+    graph = links.graphs["candidate"]
+    if updates := lost_updates([*results, *_dumped_weights(links)]):
+        weight = updates.values[1]
+        op = graph.writer(weight) or next(op for op in graph.trace if weight in op.input_values)
+        facts = f"The sides' updates to {updates.name} differ by over {percent(RUINED)}."
+        message, details = f"{facts} {_outcome(updates)}", _details(updates, symptoms.ACCUMULATED)
+        return [Finding.at(op, "candidate", "precision", message, details=details)]
+    first = next(iter(by_step(results).values()), [])
+    outputs = (result for result in outputs_among(first) if is_inexact(result.values[1].dtype))
+    gaps = {result: weighed_gap(links.graphs, result) for result in outputs}
+    worst = max(gaps, key=gaps.__getitem__, default=None)
+    found = _sudden(links, worst) if worst and gaps[worst] > NOTICEABLE else None
+    return [found] if found else []
+
+
+def _dumped_weights(links: Links) -> Iterator[ResultPair]:
+    """A dump shows an update only as the weight that the next step reads."""
+    for start, values in links.leaves.updates() if links.graphs["candidate"].has_gaps else ():
+        a, b = (Result(start.label, "weight", 0, value, start=start) for value in values)
+        yield paired(links.graphs, a, b, "values")
 
 
 def _outcome(result: ResultPair) -> str:
@@ -90,20 +88,11 @@ def _underflow(links: Links, pair: Pair, result: ResultPair) -> Finding | None:
     if not scales or sum(narrow) != 1:
         return None
     wide = narrow.index(False)
-    if (
-        not 0
-        < rms_of(links.graphs[SIDES[wide]].trace, values[wide])
-        < torch.finfo(torch.float16).tiny
-    ):
+    if not 0 < rms_of(links.traces[wide], values[wide]) < torch.finfo(torch.float16).tiny:
         return None
     message = f"The result underflows float16. {_outcome(result)}"
-    return Finding.at(
-        pair.ops[1 - wide],
-        SIDES[1 - wide],
-        "precision",
-        message,
-        details=_details(result, "underflow"),
-    )
+    side, op = pair.sides[1 - wide]
+    return Finding.at(op, side, "precision", message, details=_details(result, "underflow"))
 
 
 def _blame(links: Links, pair: Pair | None, result: ResultPair, ledger: Ledger) -> Finding | None:
@@ -131,7 +120,8 @@ def _blame(links: Links, pair: Pair | None, result: ResultPair, ledger: Ledger) 
 def _grown(pair: Pair, result: ResultPair) -> Finding:
     assert pair.worst is not None
     values, gap = pair.worst
-    message = f"Rounding differences grow until here the outputs {described(*values, gap)}. {_outcome(result)}"
+    message = f"Rounding differences grow until here the outputs {described(*values, gap)}. "
+    message += _outcome(result)
     return Finding.at(
         pair.candidate, "candidate", "tolerance", message, details=estimate_details(gap)
     )
@@ -154,7 +144,7 @@ def _is_noise(links: Links, pair: Pair, result: ResultPair) -> bool:
 
 
 def _sudden(links: Links, result: ResultPair) -> Finding | None:
-    """An op after which the sides are about as far apart as they end, and before which they were not."""
+    """An op at which the sides' gap goes from small to about what it ends as."""
     before = 0.0
     for index, gap in gaps_before(links, result):
         if gap >= result.gap / SPREAD:

@@ -1,4 +1,4 @@
-"""An op that cannot be replayed on both sides, and whose outputs are further apart than is explained."""
+"""Outputs that are further apart than their inputs explain, where replay cannot say why."""
 
 import dataclasses
 import math

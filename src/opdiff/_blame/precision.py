@@ -1,4 +1,4 @@
-"""`precision`: every op rounds correctly, and a result is still harmed. Finds whose rounding did it.
+"""`precision`: every op rounds correctly, yet a result is harmed. Finds whose rounding it was.
 
 A side's own twin is its truth. Keeping the recorded rounding of the first k ops and rerunning the
 rest, a bisection finds the k at which the damage appears.

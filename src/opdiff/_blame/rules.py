@@ -4,41 +4,29 @@ An op is not blamed for what it inherits, so each finding marks all that is comp
 """
 
 import itertools
-import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from opdiff._blame import explanations, symptoms
+from opdiff._blame import explanations
 from opdiff._blame.compiled.calls import CompiledCalls
 from opdiff._blame.jumps import jump, overflow, unseen_write
 from opdiff._blame.kernels import wrong_kernel
 from opdiff._blame.ledger import Ledger
+from opdiff._blame.steering import Steered, lone_skip, steering
 from opdiff._blame.structure import Structure
 from opdiff._check.kernels import Checks, check_kernel, has_non_finite_input
 from opdiff._evidence.distances import distance, is_close
-from opdiff._evidence.metrics import Tolerance, is_all_finite
+from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Finding, Side
-from opdiff._graph.graph import Graph
-from opdiff._graph.scaling import skipped_steps
 from opdiff._graph.versions import Inputs, Taint, inputs_of
-from opdiff._match.align.rows import Row
 from opdiff._match.jumps import Excess
 from opdiff._match.leftovers import Mismatch
 from opdiff._match.links import Links, Mark
 from opdiff._match.pairing import Pairing
-from opdiff._match.pairs import Pair, ValuePair, ops_in
-from opdiff._ops import traits
-from opdiff._trace import Op, Value, Version
+from opdiff._match.pairs import Pair, ops_in
+from opdiff._trace import Op, Version
 from opdiff._trace.schema import KINDS, NONE
-
-
-class Steered(NamedTuple):
-    """A number or an index that rounding tipped, after which the runs did different things."""
-
-    finding: Finding
-    values: ValuePair | None = None
 
 
 class Rules:
@@ -63,18 +51,17 @@ class Rules:
         self._departed = Taint() if pairing.twins else self.faulty
         self._structure = Structure(links, pairing)
         self.compiled = CompiledCalls(links.graphs, ledger, tolerance)
-        self._lone_skip = _lone_skip(links.graphs)
+        self._lone_skip = lone_skip(links.graphs)
         self._reported_data: set[Version] = set()
         self._has_drawn = False
         lone = [m for m in pairing.mismatches if _is_lone_gradient(m)]
         self._lone_gradients = {(side, value.writer): m for m in lone for side, value in m.values}
 
     def apply(self, progress: Callable[[int], None]) -> None:
-        rows, traces = self._links.rows, [graph.trace for graph in self._graphs.values()]
-        first = self._first_row()
+        rows, first = self._links.rows, self._first_row()
         for at, row in enumerate(rows[first:], first):
             progress(at)
-            self._row(row, ops_in(row, *traces))
+            self._row(ops_in(row, *self._links.traces))
         for mismatch in self._pairing.mismatches:
             if not (self._departed.reaches(mismatch.values) or self._has_parted()):
                 self._at_result(mismatch)
@@ -95,39 +82,35 @@ class Rules:
             is_marked |= is_odd[column] & (column != NONE)
         return int(is_marked.argmax()) if is_marked.any() else len(rows)
 
-    def _row(self, row: Row, ops: dict[Side, Op]) -> None:
+    def _row(self, ops: dict[Side, Op]) -> None:
         inherits = self.faulty.reaches(inputs_of(*ops.items()))
         has_departed = self._departed.reaches(self._context(ops))
-        is_differing = len(ops) == 2 and not self._links.identical[ops["candidate"].index]
-        if len(ops) == 1 or is_differing or self._tolerance.is_given:
-            for (side, op), taint in itertools.product(ops.items(), {self.faulty, self._departed}):
-                taint.pass_on(side, op)
-                if (
-                    has_departed
-                    and op.forward is not None
-                    and op.index in self._pairing.unshared[side]
-                ):
-                    taint.add_op(side, op)
+        is_identical = len(ops) == 2 and self._links.identical[ops["candidate"].index]
+        if not is_identical or self._tolerance.is_given:
+            self._pass_on(ops, has_departed)
         for finding in self.compiled.judge(ops):
             self._report(finding, ops, departs=False)
-        pair = (
-            self._links.pair("candidate", ops["candidate"].index, self._tolerance)
-            if is_differing
-            else None
-        )
-        if len(ops) == 2 and pair is None:
+        if is_identical:
             return
-        marks = Mark(int(self._links.marks["candidate"][pair.candidate.index]) if pair else 0)
-        is_off = Mark.OUTSIDE in marks if self._tolerance.is_given else is_differing
-        self._ledger.inheriting += (
-            inherits and is_off and bool(pair and pair.candidate.output_values)
-        )
+        pair, marks = None, Mark(0)
+        if len(ops) == 2:
+            op = ops["candidate"]
+            pair = self._links.pair("candidate", op.index, self._tolerance)
+            marks = Mark(int(self._links.marks["candidate"][op.index]))
+            is_off = Mark.OUTSIDE in marks or not self._tolerance.is_given
+            self._ledger.inheriting += inherits and is_off and bool(op.output_values)
         if found := self._kernel(ops, pair, inherits):
             self._report(found, ops, departs=False)
-        elif pair and (found := self._past_its_bound(pair, marks, inherits)):
+        elif pair and not inherits and (found := self._past_its_bound(pair, marks)):
             self._report(found, ops)
         elif not self._has_parted(ops) and (found := self._program(ops, pair, marks, has_departed)):
             self._report_program(found, ops)
+
+    def _pass_on(self, ops: Mapping[Side, Op], has_departed: bool) -> None:
+        for (side, op), taint in itertools.product(ops.items(), {self.faulty, self._departed}):
+            taint.pass_on(side, op)
+            if has_departed and op.forward is not None and op.index in self._pairing.unshared[side]:
+                taint.add_op(side, op)
 
     def _context(self, ops: Mapping[Side, Op]) -> Inputs:
         """A gradient may be a constant, and still follow from a forward op that differs."""
@@ -149,23 +132,18 @@ class Rules:
         ]
         return wrong_kernel(checks, pair, self._ledger)
 
-    def _past_its_bound(self, pair: Pair, marks: Mark, inherits: bool) -> Finding | None:
+    def _past_its_bound(self, pair: Pair, marks: Mark) -> Finding | None:
         op = pair.candidate
-        if (
-            inherits
-            or self._follows_unseen(op)
-            or self._graphs["candidate"].is_dead(op.index)
-            and not marks & Mark.OUTSIDE
-        ):
+        if self._follows_unseen(op):
             return None
         if Mark.OUTSIDE in marks:
             return self._outside(pair)
-        if Mark.JUMP not in marks:
+        if Mark.JUMP not in marks or self._graphs["candidate"].is_dead(op.index):
             return None
         fact = self._links.facts[op.index, Mark.JUMP]
         if not isinstance(fact, Excess):
             return unseen_write(pair, *fact)
-        # An overflow is harmless if a later op, such as `tanh`, takes it back. The results will tell.
+        # A later op, such as `tanh`, may take an overflow back. The results will tell.
         is_overflow = not fact.apart.is_exact and overflow(self._graphs, pair, fact, "")
         return None if is_overflow else jump(self._graphs, self._checks, pair, fact)
 
@@ -174,50 +152,34 @@ class Rules:
         return self.faulty.exists and (op.kind == "opaque" or self._graphs["candidate"].has_gaps)
 
     def _outside(self, pair: Pair) -> Finding | None:
-        op = pair.candidate
-        if pair.other_shape:
-            # The results say whether these are pieces of one tensor.
-            return (
-                explanations.other_shape(op, pair.other_shape) if self._pairing.mismatches else None
-            )
+        op, graph = pair.candidate, self._graphs["candidate"]
+        if shapes := pair.other_shape:  # the results say whether these are pieces of one tensor
+            return explanations.other_shape(op, shapes) if self._pairing.mismatches else None
         assert pair.outside is not None
-        if pair.is_cast and pair.inputs and (apart := distance(*pair.inputs[0])):
-            # A cast only shows what unpaired ops, or the data, brought to it.
-            base = self._graphs["candidate"].route(pair.inputs[0][1]).base
-            if not is_close(pair.inputs[0], apart, self._tolerance):
-                op = self._graphs["candidate"].writer(base) or op
-                if op is pair.candidate and self._graphs["candidate"].is_consumed(
-                    op.output_values[0]
-                ):
-                    return None
+        apart = distance(*pair.inputs[0]) if pair.is_cast and pair.inputs else None
+        # A cast only shows what unpaired ops, or the data, brought to it.
+        if apart and not is_close(pair.inputs[0], apart, self._tolerance):
+            op = graph.writer(graph.route(pair.inputs[0][1]).base) or op
+            if op is pair.candidate and graph.is_consumed(op.output_values[0]):
+                return None
         return explanations.outside_tolerance(op, *pair.outside, self._tolerance)
 
     def _program(
         self, ops: Mapping[Side, Op], pair: Pair | None, marks: Mark, has_departed: bool
     ) -> Finding | None:
-        """Only what leads to a mismatch counts. In a dump, that cannot be followed."""
-        links, unshared = self._links, self._pairing.unshared
-        has_gaps = self._graphs["candidate"].has_gaps
-        for side, op in ops.items():
-            if (side, op.index) in self._lone_gradients and not has_departed:
+        for side, op in () if has_departed else ops.items():
+            if (side, op.index) in self._lone_gradients:
                 return self._structure.lone_gradients(list(self._lone_gradients.values()))
+            reads_garbage = self._links.marks[side][op.index] & Mark.GARBAGE
             if (
-                op.index in unshared[side]
-                and links.marks[side][op.index] & Mark.GARBAGE
-                and not has_departed
+                reads_garbage
+                and op.index in self._pairing.unshared[side]
+                and Mark.JUMP not in marks
             ):
-                if not (pair and Mark.JUMP in marks):
-                    return explanations.uninitialised(self._graphs[side], op)
-        if pair is None or self._tolerance.is_given or self._follows_unseen(pair.candidate):
+                return explanations.uninitialised(self._graphs[side], op)
+        if pair is None or self._tolerance.is_given or not self._matters(pair, marks):
             return None
         op = pair.candidate
-        is_cut_short = any(graph.trace.ended_early for graph in self._graphs.values())
-        if not (
-            has_gaps
-            or (is_cut_short and marks)
-            or any(each.index in unshared[side] for side, each in pair.sides)
-        ):
-            return None
         if Mark.ARGUMENT in marks:
             return self._argument(pair, has_departed)
         if Mark.DATA in marks:
@@ -225,16 +187,17 @@ class Rules:
         if Mark.DRAW in marks:
             earlier = None if self._departed.exists else self._structure.draws_before(pair)
             return earlier or explanations.random("candidate", op, pair.reference, pair.metrics)
-        is_first = self._structure.parts_at(pair) or (
-            has_gaps
-            and not links.linked["candidate"][op.index]
-            and bool(pair.worst or pair.other_shape)
-        )
-        return (
-            self._structure.at_pair(pair)
-            if is_first and not (has_departed or self._has_drawn)
-            else None
-        )
+        is_first = not (has_departed or self._has_drawn) and self._structure.parts_at(pair)
+        return self._structure.at_pair(pair) if is_first else None
+
+    def _matters(self, pair: Pair, marks: Mark) -> bool:
+        """Only what leads to a mismatch does. In a dump or a cut run, that cannot be followed."""
+        if self._follows_unseen(pair.candidate):
+            return False
+        is_cut_short = any(trace.ended_early for trace in self._links.traces)
+        if self._graphs["candidate"].has_gaps or (is_cut_short and marks):
+            return True
+        return any(op.index in self._pairing.unshared[side] for side, op in pair.sides)
 
     def _argument(self, pair: Pair, has_departed: bool) -> Finding | None:
         difference, is_certain = self._links.facts[pair.candidate.index, Mark.ARGUMENT]
@@ -283,35 +246,13 @@ class Rules:
     def _report_program(self, finding: Finding, ops: Mapping[Side, Op]) -> None:
         self._has_drawn |= self._graphs[finding.side].trace[finding.index].rng is not None
         is_plain = (
-            finding.index,
-            Mark.ARGUMENT,
-        ) in self._links.facts and finding.cause == "argument"
-        if finding.cause != "random" and not is_plain and (steered := self._steering(finding, ops)):
+            finding.cause == "argument" and (finding.index, Mark.ARGUMENT) in self._links.facts
+        )
+        may_be_steered = finding.cause != "random" and not is_plain
+        if may_be_steered and (steered := steering(self._links, self._pairing, finding, ops)):
             self.steered = steered
         else:
             self._report(finding, ops)
-
-    def _steering(self, finding: Finding, ops: Mapping[Side, Op]) -> Steered | None:
-        """What rounding tipped, if the sides' doing different things here follows from it."""
-        links, twins = self._links, self._pairing.twins
-        for index in reversed(links.branches):
-            read = links.pair("candidate", index)
-            own = read and read.ops[SIDES.index(finding.side)]
-            if read and own and own.step == finding.step and own.index < finding.index:
-                return _branch(read)
-        if overflow := _overflow_before(links, finding):
-            return Steered(overflow)
-        op = ops.get("candidate")
-        follows = op is None or (op.index >= links.first_rerouting and links.rerouted[op.index])
-        if (
-            links.first_rerouting < len(links.rerouted)
-            and follows
-            and (not twins or twins.has_chosen)
-        ):
-            flip = links.pair("candidate", links.first_rerouting)
-            if flip and flip.ops[SIDES.index(finding.side)].index <= finding.index:
-                return Steered(symptoms.flipped_choice(flip, "the runs then do different things"))
-        return None
 
     def _has_parted(self, ops: Mapping[Side, Op] | None = None) -> bool:
         """Whether rounding has made the sides do different things by now."""
@@ -335,41 +276,3 @@ class Rules:
 
 def _is_lone_gradient(mismatch: Mismatch) -> bool:
     return mismatch.why != "differs" and all(each.parameter for each in mismatch.results.values())
-
-
-def _branch(read: Pair) -> Steered:
-    reference, candidate = (op.returned for op in read.ops)
-    message = (
-        f"A flipped choice: Python reads {candidate} here on the candidate and {reference} on the "
-        "reference, and the runs then do different things. Every op before it rounds correctly."
-    )
-    details = {"how": "flipped choice"}
-    found = Finding.at(read.candidate, "candidate", "precision", message, details=details)
-    return Steered(found, next(iter(read.inputs), None))
-
-
-def _lone_skip(graphs: Mapping[Side, Graph]) -> Steered | None:
-    skipped = {side: skipped_steps(graph.trace) for side, graph in graphs.items()}
-    if not (steps := skipped["reference"].keys() ^ skipped["candidate"].keys()):
-        return None
-    side = next(side for side in SIDES if min(steps) in skipped[side])
-    op = skipped[side][min(steps)]
-    message = f"GradScaler finds an overflow here, and skips step {op.step} on the {side} only."
-    details = {"how": "overflow", "skipped_step": op.step}
-    return Steered(Finding.at(op, side, "precision", message, details=details))
-
-
-def _overflow_before(links: Links, finding: Finding) -> Finding | None:
-    """Some code runs only to catch an overflow, as T5's clamp does in float16."""
-    graph = links.graphs[finding.side]
-    guard = graph.trace[finding.index]
-
-    def is_lost(value: Value) -> bool:
-        return not (value.skipped or is_all_finite(value))
-
-    for index in graph.upstream(traits.read_inputs(guard).values(), is_lost):
-        pair = links.pair(finding.side, index)
-        if pair and pair.gap == math.inf and links.linked[finding.side][index]:
-            if found := symptoms.caught_overflow(finding.side, graph.parts(index)[0], guard):
-                return found
-    return None

@@ -5,6 +5,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opdiff._blame import explanations
 from opdiff._blame.jumps import changed_outside
 from opdiff._evidence.constants import argument_differences, same_data
@@ -25,7 +27,7 @@ from opdiff._thresholds import NOTICEABLE, RELATED
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import NONE
 
-Region = dict[Side, list[Op]]
+Stretch = dict[Side, list[Op]]
 
 
 class Structure:
@@ -34,6 +36,9 @@ class Structure:
 
     def parts_at(self, pair: Pair) -> bool:
         """Whether this pair leads to a mismatch, and is worth naming if nothing before it is."""
+        is_open = not self._links.linked["candidate"][pair.candidate.index]
+        if self._graphs["candidate"].has_gaps and is_open and (pair.worst or pair.other_shape):
+            return True
         if not any(op.index in self._pairing.unshared[side] for side, op in pair.sides):
             return False
         # Masks and positions have other shapes wherever the work is split in another way.
@@ -45,9 +50,9 @@ class Structure:
         if found := changed_outside(pair):
             return found
         others = [values for values in pair.inputs if not self._links.are_linked(*values)]
-        region = self._region(inputs_of(*pair.sides))
+        stretch = self._behind(inputs_of(*pair.sides))
         arguments = argument_differences(*pair.ops)
-        if found := self._in_region(region, pair.outputs[:1], pair):
+        if found := self._in_stretch(stretch, pair.outputs[:1], pair):
             return found
         if arguments and not pair.other_shape:
             return explanations.argument(pair.candidate, arguments[0], pair.metrics)
@@ -66,20 +71,20 @@ class Structure:
 
     def draws_before(self, pair: Pair) -> Finding | None:
         """Ops that drew unlike numbers earlier, and so left the generators in other states."""
-        region: Region = {}
+        stretch: Stretch = {}
         for side, op in pair.sides:
             earlier = sorted(index for index in self._pairing.unshared[side] if index < op.index)
-            region[side] = list(map(self._graphs[side].trace.__getitem__, earlier))
-        return _other_draws(region, None)
+            stretch[side] = list(map(self._graphs[side].trace.__getitem__, earlier))
+        return _other_draws(stretch, None)
 
     def at_result(self, mismatch: Mismatch) -> Finding:
-        region = self._region(mismatch.values)
+        stretch = self._behind(mismatch.values)
         side, result = next(reversed(mismatch.results.items()))
         last = self._graphs[side].maker(result.value)
         if mismatch.why != "differs":
-            return _lone(mismatch, region[side], last)
+            return _lone(mismatch, stretch[side], last)
         values = mismatch.results["reference"].value, result.value
-        found = self._in_region(region, [values], None)
+        found = self._in_stretch(stretch, [values], None)
         if found := found or self._without_arithmetic([values], None, last):
             return found
         if values[0].shape != values[1].shape:
@@ -99,24 +104,27 @@ class Structure:
         op = self._graphs[side].trace[first.value.writer or 0]
         return Finding.at(op, side, "structure", message, details={"parameters": names})
 
-    def _region(self, values: Inputs) -> Region:
+    def _behind(self, values: Inputs) -> Stretch:
         """The unshared ops that lead to the values."""
-        found: Region = {}
-        for side, graph in self._graphs.items():
-            own, unshared = [v for s, v in values if s == side], self._pairing.unshared[side]
-            indices = graph.upstream(own, lambda value: value.writer in unshared)  # noqa: B023
-            found[side] = [graph.trace[index] for index in indices]
-        return found
 
-    def _in_region(
-        self, region: Region, exits: list[ValuePair], pair: Pair | None
+        def on(side: Side) -> list[Op]:
+            graph, unshared = self._graphs[side], self._pairing.unshared[side]
+            own = [value for its, value in values if its == side]
+            if graph.has_gaps:  # it has no results to go back from
+                unshared = set(np.flatnonzero(self._links.partners[side] == NONE).tolist())
+            return [graph.trace[at] for at in graph.upstream(own, lambda v: v.writer in unshared)]
+
+        return {side: on(side) for side in SIDES}
+
+    def _in_stretch(
+        self, stretch: Stretch, exits: list[ValuePair], pair: Pair | None
     ) -> Finding | None:
         metrics = pair.metrics if pair else None
-        if found := _other_draws(region, metrics):
+        if found := _other_draws(stretch, metrics):
             return found
-        if data := _differing_weights(region):
+        if data := _differing_weights(stretch):
             return explanations.outside_data(*data, metrics)
-        ops = _likeliest(region)
+        ops = _likeliest(stretch)
         side: Side = "candidate" if ops["candidate"] else "reference"
         if not ops[side] or (pair and _are_constants(ops) and _parts_by_itself(pair)):
             return None
@@ -125,32 +133,21 @@ class Structure:
         ):
             return found
         twins = self._pairing.twins
-        if twins and (blind := self._unreplayed(region, twins)):
+        if twins and (blind := self._unreplayed(stretch, twins)):
             message = (
-                f"The sides run different ops here and their results differ. {blind[1].name} cannot "
-                "be replayed, so whether they are meant to be the same is unknown."
+                f"The sides run different ops here and their results differ. {blind[1].name} "
+                "cannot be replayed, so whether they are meant to be the same is unknown."
             )
             return Finding.at(blind[1], blind[0], "tolerance", message, metrics=metrics)
-        theirs = ops[other(side)]
-        where = (
-            f" ({theirs[0].source})" if theirs and theirs[0].source != ops[side][0].source else ""
-        )
-        message = f"The {side} runs {op_list(ops[side])} where the {other(side)} runs {op_list(theirs)}{where}."
-        if op_list(ops[side]) == op_list(theirs):
-            message = f"Both sides run {op_list(theirs)}{where}, but on other elements or tensors."
         effect, details = self._effect(exits, side)
+        message = f"{_contrast(side, ops[side], ops[other(side)])} {effect}".rstrip()
         return Finding.at(
-            ops[side][0],
-            side,
-            "structure",
-            f"{message} {effect}".rstrip(),
-            metrics=metrics,
-            details=details,
+            ops[side][0], side, "structure", message, metrics=metrics, details=details
         )
 
-    def _unreplayed(self, region: Region, twins: Twins) -> tuple[Side, Op] | None:
+    def _unreplayed(self, stretch: Stretch, twins: Twins) -> tuple[Side, Op] | None:
         """An op that is the first on its side to make numbers of its own, and has no reference."""
-        firsts = ((side, ops[0]) for side, ops in reversed(_likeliest(region).items()) if ops)
+        firsts = ((side, ops[0]) for side, ops in reversed(_likeliest(stretch).items()) if ops)
         return next(((s, op) for s, op in firsts if op.index in twins.as_recorded[s]), None)
 
     def _effect(self, exits: list[ValuePair], side: Side) -> tuple[str, dict[str, Any]]:
@@ -205,15 +202,13 @@ class Structure:
         """An unpaired op that only moves shared numbers about."""
         for side, route in reversed(list(zip(SIDES, routes, strict=True))):
             op = self._graphs[side].writer(route.base)
-            is_unpaired = op and self._links.partners[side][op.index] == NONE
-            if (
-                op
-                and is_unpaired
-                and traits.is_exact(op)
-                and op.input_values
-                and not self._are_equal(values)
-            ):
-                message = f"The {side} runs {op.name} where the {other(side)} does not, so what follows gets other elements."
+            if op is None or self._links.partners[side][op.index] != NONE:
+                continue
+            if traits.is_exact(op) and op.input_values and not self._are_equal(values):
+                message = (
+                    f"The {side} runs {op.name} where the {other(side)} does not, so what follows "
+                    "gets other elements."
+                )
                 return Finding.at(op, side, "structure", message)
         return None
 
@@ -223,13 +218,20 @@ class Structure:
         return apart is not None and apart.relative < NOTICEABLE
 
 
+def _contrast(side: Side, own: list[Op], theirs: list[Op]) -> str:
+    where = f" ({theirs[0].source})" if theirs and theirs[0].source != own[0].source else ""
+    if op_list(own) == op_list(theirs):
+        return f"Both sides run {op_list(theirs)}{where}, but on other elements or tensors."
+    return f"The {side} runs {op_list(own)} where the {other(side)} runs {op_list(theirs)}{where}."
+
+
 def _parts_by_itself(pair: Pair) -> bool:
     """Two devices' ops for one job get masks of their own, and yet it is the op that differs."""
     return pair.reference.name != pair.candidate.name
 
 
-def _are_constants(region: Region) -> bool:
-    inputs = (value for ops in region.values() for op in ops for value in op.input_values)
+def _are_constants(stretch: Stretch) -> bool:
+    inputs = (value for ops in stretch.values() for op in ops for value in op.input_values)
     return not any(is_inexact(value.dtype) for value in inputs)
 
 
@@ -264,27 +266,27 @@ def _other_options(reference: Op, candidate: Op) -> str:
     return message
 
 
-def _likeliest(region: Region) -> Region:
+def _likeliest(stretch: Stretch) -> Stretch:
     """The ops that compute or write, and of those the ones that make more than a constant."""
     ranks = {
         (side, op): op.kind != "op"
         or any(is_inexact(v.dtype) for v in traits.read_inputs(op).values())
         for side in SIDES
-        for op in region[side]
+        for op in stretch[side]
         if traits.role(op) == "compute" or op.written
     }
     best = max(ranks.values(), default=None)
     return {
-        side: [op for op in region[side] if ranks.get((side, op), ()) == best] for side in SIDES
+        side: [op for op in stretch[side] if ranks.get((side, op), ()) == best] for side in SIDES
     }
 
 
-def _differing_weights(region: Region) -> tuple[Op, ValuePair] | None:
+def _differing_weights(stretch: Stretch) -> tuple[Op, ValuePair] | None:
     def named(side: Side) -> dict[Hashable, tuple[Op, Value]]:
         # A square weight and its transpose differ only in their strides.
         return {
             (value.label, value.shape, len(value.shape) == 2 and value.strides): (op, value)
-            for op in reversed(region[side])
+            for op in reversed(stretch[side])
             for value in traits.read_inputs(op).values()
             if value.label and value.writer is None and is_measurable(value)
         }
@@ -299,25 +301,22 @@ def _differing_weights(region: Region) -> tuple[Op, ValuePair] | None:
 def _lone(mismatch: Mismatch, ops: list[Op], last: Op) -> Finding:
     ((side, result),) = mismatch.results.items()
     tail = [op for op in ops if traits.role(op) == "compute"] or [last]
-    ending = f"the {result.value} that it ends with" + f" at {last.source}" * (
-        last.source != tail[0].source
-    )
+    where = f" at {last.source}" if last.source != tail[0].source else ""
+    ending, runs = f"the {result.value} that it ends with{where}", op_list(tail)
     if mismatch.why == "repeated":
         message = (
             f"The {side} runs this more often than the {other(side)}, which has nothing like "
             f"{ending}. If that is a warm-up, leave it out of the recording."
         )
     elif mismatch.why == "continues":
-        message = (
-            f"The {other(side)} stops where the {side} goes on, with {op_list(tail)}, to {ending}."
-        )
+        message = f"The {other(side)} stops where the {side} goes on, with {runs}, to {ending}."
     else:
-        message = f"Only the {side} runs {op_list(tail)}, and nothing on the {other(side)} is like {ending}."
+        message = f"Only the {side} runs {runs}, and nothing on the {other(side)} is like {ending}."
     return Finding.at(tail[0], side, "structure", message, details={"lost": True})
 
 
-def _other_draws(region: Region, metrics: Metrics | None) -> Finding | None:
-    drawn = {side: op for side in SIDES for op in reversed(region[side]) if op.rng is not None}
+def _other_draws(stretch: Stretch, metrics: Metrics | None) -> Finding | None:
+    drawn = {side: op for side in SIDES for op in reversed(stretch[side]) if op.rng is not None}
     if len(drawn) != 1:
         return (
             explanations.random("candidate", drawn["candidate"], None, metrics) if drawn else None

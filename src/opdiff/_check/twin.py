@@ -57,7 +57,7 @@ class Twin(Rerun):
             Without one it is compared with its own run, and so backward ops see ReLU masks and
             pooling indices as recorded: a flip there is abrupt, and yet nothing is wrong with it.
         keeps_choices: take the recorded indices, where they were picked by comparing floats.
-        is_shaken: add noise, as large as their error may be, to recorded numbers that it must trust.
+        is_shaken: add noise, of the size of their error, to recorded numbers that it must trust.
         adjust: applied to each floating output, with its part and its recorded value.
     """
 

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from opdiff._blame.explanations import outside_tolerance
 from opdiff._blame.growth import harm_by_estimate
 from opdiff._blame.ledger import Ledger
 from opdiff._blame.precision import Precision
-from opdiff._blame.rules import Rules, Steered
+from opdiff._blame.rules import Rules
 from opdiff._blame.shares import contributions
+from opdiff._blame.steering import Steered
 from opdiff._check.kernels import Checks
 from opdiff._check.replay import ReplayFailed
 from opdiff._compare.admitting import unlike_dumps
@@ -28,6 +30,7 @@ from opdiff._match.estimating import Estimator
 from opdiff._match.links import Links
 from opdiff._match.pairing import Pairing
 from opdiff._match.results import ResultPair, paired
+from opdiff._match.twins import Twins
 from opdiff._thresholds import BLUR, RUINED, SAME_PROGRAM
 from opdiff._trace.schema import NONE
 
@@ -39,63 +42,62 @@ class Shown(NamedTuple):
     contributions: tuple[Contribution, ...] = ()
 
 
-def right_kernels(checks: Mapping[Side, Checks], ledger: Ledger) -> None:
-    """The rules have reported the wrong ones. What is left is a replay that broke down."""
+def right_kernels(
+    checks: Mapping[Side, Checks], ledger: Ledger, estimator: Estimator | None = None
+) -> None:
+    """The rules have reported the wrong ones. What is left is what could have hidden one."""
     for own in checks.values():
         ledger.notes += own.notes
-        ledger.doubts += (
-            f"{name} could not be checked: {why}" for name, why in own.failures.items()
+        for name, why in own.failures.items():
+            ledger.doubts.append(f"{name} could not be checked: {why}")
+    if estimator and len(estimator.bounds):
+        usual, most = (number(float(x), 1) for x in np.percentile(estimator.bounds, [50, 100]))
+        ledger.notes.append(
+            f"A fault under about {usual} of an op's output could go unseen, and under {most} in "
+            "the least certain op"
         )
 
 
-def same_program(
-    links: Links, pairing: Pairing, estimator: Estimator | None, ledger: Ledger
-) -> None:
+def same_program(links: Links, pairing: Pairing, ledger: Ledger) -> None:
     """Every result must be paired, or be an aside. No mismatch may go without a finding."""
-    graphs, twins = links.graphs, pairing.twins
-    ledger.doubts += (
-        f"The {side}'s {r.name} could not be compared: {why}"
-        for side, r, why in pairing.unknown[:3]
-    )
+    for side, result, why in pairing.unknown[:3]:
+        ledger.doubts.append(f"The {side}'s {result.name} could not be compared: {why}")
     if pairing.mismatches and not (ledger.findings or ledger.doubts):
         side, result = next(reversed(pairing.mismatches[0].results.items()))
         ledger.doubts.append(
-            f"The {side}'s {result.name} has no equal on the {other(side)}, and no op could be named as the reason"
+            f"The {side}'s {result.name} has no equal on the {other(side)}, and no op could be "
+            "named as the reason"
         )
-    if graphs["candidate"].has_gaps:
+    if links.graphs["candidate"].has_gaps:
         pairs = int((links.partners["candidate"] != NONE).sum())
-        if unlike := unlike_dumps(*(graph.trace for graph in graphs.values()), pairs):  # type: ignore[call-arg, arg-type]
+        if unlike := unlike_dumps(*links.traces, pairs):
             ledger.doubts += unlike
             ledger.findings[:] = [each for each in ledger.findings if each.cause == "kernel"]
     elif not (pairing.pairs or pairing.mismatches or pairing.unknown or pairing.is_one_run):
         ledger.doubts.append("No result of one run could be paired with a result of the other")
-    for side, own in twins.as_recorded.items() if twins else ():
-        for index, reason in own.items():
-            if isinstance(reason, ReplayFailed):
-                ledger.doubts.append(
-                    f"The {side}'s twin broke down at {graphs[side].trace[index].name}: {reason}"
-                )
-                break
-    if (
-        twins
-        and (blur := twins.blur(v for pair in pairing.pairs for v in pair.values)) > SAME_PROGRAM
-    ):
-        (ledger.doubts if blur > RUINED / BLUR else ledger.notes).append(
-            f"The twins rest on recorded numbers that may be {number(blur, 1)} off, from ops that cannot "
-            "be replayed or data that only one side has. A smaller difference between the programs could go unseen"
-        )
+    if pairing.twins:
+        _weigh_twins(links, pairing.twins, pairing.pairs, ledger)
     for side in SIDES:
-        if names := list(
-            dict.fromkeys(result.name for own, result in pairing.asides if own == side)
-        ):
-            more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        names = list(dict.fromkeys(result.name for own, result in pairing.asides if own == side))
+        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        if names:
             ledger.notes.append(
                 f"Only the {side} gives the {names[0]}{more}, which was not compared"
             )
-    if estimator and len(estimator.bounds):
-        usual, most = (number(float(x), 1) for x in np.percentile(estimator.bounds, [50, 100]))
-        ledger.notes.append(
-            f"A fault under about {usual} of an op's output could go unseen, and under {most} in the least certain op"
+
+
+def _weigh_twins(links: Links, twins: Twins, pairs: list[ResultPair], ledger: Ledger) -> None:
+    """Equal twins show no more than what they were computed from allows."""
+    for side, own in twins.as_recorded.items():
+        failed = ((at, why) for at, why in own.items() if isinstance(why, ReplayFailed))
+        for index, why in itertools.islice(failed, 1):
+            name = links.graphs[side].trace[index].name
+            ledger.doubts.append(f"The {side}'s twin broke down at {name}: {why}")
+    if (blur := twins.blur(value for pair in pairs for value in pair.values)) > SAME_PROGRAM:
+        (ledger.doubts if blur > RUINED / BLUR else ledger.notes).append(
+            f"The twins rest on recorded numbers that may be {number(blur, 1)} off, from ops that "
+            "cannot be replayed or data that only one side has. A smaller difference between the "
+            "programs could go unseen"
         )
 
 
@@ -104,7 +106,6 @@ def harmless_rounding(
     pairing: Pairing,
     rules: Rules,
     tolerance: Tolerance,
-    has_twins: bool,
     ledger: Ledger,
 ) -> Shown:
     if tolerance.is_given:
@@ -112,10 +113,9 @@ def harmless_rounding(
         return Shown(pairing.pairs)
     results = [r for r in pairing.pairs if not rules.faulty.reaches(_own_values(r))]
     if steered := rules.steered:
-        results = [r for r in results if r.step <= steered.finding.step] + _rivals(
-            links, pairing, steered.finding.step
-        )
-    if not has_twins:
+        last = steered.finding.step
+        results = [r for r in results if r.step <= last] + _rivals(links, pairing, last)
+    if not links.can_be_rerun:
         found = [] if ledger.findings else harm_by_estimate(links, results, ledger)
         ledger.findings += _with_steering(found, steered, ledger)
         return Shown(pairing.pairs)
@@ -136,14 +136,13 @@ def _hold_to(
 ) -> None:
     """A cast on one side may follow the last pair of ops."""
     for result in pairing.pairs:
-        is_comparable = (
-            result.apart and result.scales[0] == result.scales[1] and result.sides == SIDES
-        )
-        op = links.graphs["candidate"].writer(result.values[1])
-        if is_comparable and result.apart and op and not rules.faulty.reaches(_own_values(result)):
-            if not is_close(result.values, result.apart, tolerance):
-                found = outside_tolerance(op, result.values, result.apart, tolerance)
-                ledger.findings.append(rules.compiled.revise(found))
+        apart, op = result.apart, links.graphs["candidate"].writer(result.values[1])
+        if not (apart and op and result.scales[0] == result.scales[1] and result.sides == SIDES):
+            continue
+        is_inherited = rules.faulty.reaches(_own_values(result))
+        if not (is_inherited or is_close(result.values, apart, tolerance)):
+            found = outside_tolerance(op, result.values, apart, tolerance)
+            ledger.findings.append(rules.compiled.revise(found))
 
 
 def _rivals(links: Links, pairing: Pairing, step: int) -> list[ResultPair]:
@@ -166,16 +165,12 @@ def _with_steering(found: list[Finding], steered: Steered | None, ledger: Ledger
     """The steering itself is the finding, unless the rounding behind it has been found."""
     if steered is None:
         return found
-    event = steered.finding
-    if not found or event.details["how"] == "overflow" and "skipped_step" not in event.details:
+    event, is_skip = steered.finding, "skipped_step" in steered.finding.details
+    if not found or (event.details["how"] == "overflow" and not is_skip):
         return [] if ledger.findings else [event]
-    if "skipped_step" not in event.details or (found[0].side, found[0].step) != (
-        event.side,
-        event.step,
-    ):
+    first, *rest = found
+    if not is_skip or (first.side, first.step) != (event.side, event.step):
         return found
-    message = (
-        f"{found[0].message} GradScaler therefore skips step {event.step} on the {event.side} only."
-    )
-    details = {**found[0].details, "skipped_step": event.step}
-    return [dataclasses.replace(found[0], message=message, details=details), *found[1:]]
+    skip = f"GradScaler therefore skips step {event.step} on the {event.side} only."
+    details = {**first.details, "skipped_step": event.step}
+    return [dataclasses.replace(first, message=f"{first.message} {skip}", details=details), *rest]

@@ -36,36 +36,35 @@ def compare_traces(
 ) -> Outcome:
     ledger = Ledger()
     admit_pair(reference, candidate, ledger)
+    traces: dict[Side, Trace] = {"reference": reference, "candidate": candidate}
     with plain_torch():
-        graphs = {
-            side: Graph(side, t) for side, t in zip(SIDES, (reference, candidate), strict=True)
-        }
+        graphs = {side: Graph(side, trace) for side, trace in traces.items()}
         progress("Aligning", 0, 1)
         links = Links(graphs, align(reference, candidate))
         are_equal = identical.equal_rows(reference, candidate, links.rows)
         checks = _check(links, ~are_equal & (not tolerance.is_given), progress)
-        has_twins = all(t.level == "full" and not t.is_imported for t in (reference, candidate))
-        estimator = None if has_twins or tolerance.is_given else Estimator(links)
-        Linker(links, checks, tolerance, estimator).walk(
-            are_equal, stage(progress, "Linking ops", len(links.rows))
-        )
-        twins = stage(progress, "Pairing results", len(reference) + len(candidate))
-        pairing = pair_results(links, tolerance, estimator, twins)
+
+        estimator = None if links.can_be_rerun or tolerance.is_given else Estimator(links)
+        linker = Linker(links, checks, tolerance, estimator)
+        linker.walk(are_equal, stage(progress, "Linking ops", len(links.rows)))
+        replayed = stage(progress, "Pairing results", len(reference) + len(candidate))
+        pairing = pair_results(links, tolerance, estimator, replayed)
+
         rules = Rules(links, checks, pairing, tolerance, ledger)
         rules.apply(stage(progress, "Judging ops", len(links.rows)))
         progress("Judging results", 0, 1)
-        shown = claims.harmless_rounding(links, pairing, rules, tolerance, has_twins, ledger)
-        claims.right_kernels(checks, ledger)
-        claims.same_program(links, pairing, estimator, ledger)
+        shown = claims.harmless_rounding(links, pairing, rules, tolerance, ledger)
+        claims.right_kernels(checks, ledger, estimator)
+        claims.same_program(links, pairing, ledger)
         rules.compiled.finish()
+
         outcome = summarised(links, checks, pairing, shown, tolerance, ledger)
         if estimator and links.estimates and reference.golden is None:
-            traces = {side: graph.trace for side, graph in graphs.items()}
             zoom = plan_zoom(traces, links.rows, outcome.findings, _least_certain(links, estimator))
             outcome = dataclasses.replace(outcome, zoom=zoom)
     reference.verify()
     candidate.verify()
-    return with_calls(outcome, {side: graph.trace for side, graph in graphs.items()})
+    return with_calls(outcome, traces)
 
 
 def _check(links: Links, rows: Table, progress: Progress) -> dict[Side, Checks]:
@@ -88,6 +87,6 @@ def _least_certain(links: Links, estimator: Estimator) -> list[Row]:
     rows = []
     for _, side, index in sorted(estimator.nearness.values(), key=lambda each: -each[0]):
         partner = int(links.partners[side][index])
-        own = [index, None if partner == NONE else partner]
-        rows.append(Row(*own[:: 1 if side == "reference" else -1]))  # type: ignore[arg-type]
+        theirs = None if partner == NONE else partner
+        rows.append(Row(index, theirs) if side == "reference" else Row(theirs, index))
     return list(dict.fromkeys(rows))

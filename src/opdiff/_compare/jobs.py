@@ -24,7 +24,7 @@ _SINGLE = -1  # among the ranks to judge, the single process
 
 
 class JobOutcome(NamedTuple):
-    """`ranks` has each one's own outcome and files. `paths` are folders, but for a single process."""
+    """`ranks` has each one's outcome and files. `paths` are folders, but for a single process."""
 
     outcome: Outcome
     ranks: dict[int, tuple[Outcome, dict[Side, Path]]]

@@ -8,7 +8,9 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from opdiff._blame import explanations, symptoms
@@ -41,6 +43,17 @@ _SINGLE: Side = "reference"
 _AGREEING = 0.3  # past this, tensors are not alike, whatever their inputs would excuse
 
 
+class _Gap(NamedTuple):
+    """The L2 norms of a result's error, of what that counts against, and of one rounding."""
+
+    apart: float
+    size: float
+    rounding: float
+    result: Result
+    rank: int
+    last: Op
+
+
 class _Walk:
     def __init__(self, single: Trace, job: Job, tolerance: Tolerance) -> None:
         keys = keys_of(single)
@@ -49,10 +62,7 @@ class _Walk:
         self.found: dict[object, Placed] = {}
         self.shown: list[ResultGap] = []
         self.unfitted: list[Result] = []
-        # The L2 norms of an error, of what it counts against, and of one rounding.
-        self._errors_by_group: defaultdict[
-            Hashable, list[tuple[tuple[float, ...], Result, int, Op]]
-        ] = defaultdict(list)
+        self._gaps: defaultdict[Hashable, list[_Gap]] = defaultdict(list)
         self._single, self._job, self._tolerance = single, job, tolerance
         self._graph = Graph(_SINGLE, single)
         graphs = {_SINGLE: self._graph}
@@ -163,16 +173,14 @@ class _Walk:
         else:
             own = apart * size, size, 0.0
         group = (result.kind, result.step) if result.kind in ("gradient", "weight") else result
-        self._errors_by_group[group].append((own, result, rank, last))
+        self._gaps[group].append(_Gap(*own, result, rank, last))
 
     def judge_rounding(self) -> None:
         """Gradients count as one vector, and so do the updates of weights."""
-        for group in () if self.found else self._errors_by_group.values():
-            apart, size, least = (
-                math.hypot(*each) for each in zip(*(g[0] for g in group), strict=True)
-            )
-            if apart > max(RUINED * size, least):
-                _, result, rank, last = max(group, key=lambda each: each[0])
+        for gaps in () if self.found else self._gaps.values():
+            apart, size, rounding = np.linalg.norm([gap[:3] for gap in gaps], axis=0).tolist()
+            if apart > max(RUINED * size, rounding):
+                *_, result, rank, last = max(gaps, key=lambda gap: gap.apart)
                 found = symptoms.accumulated("candidate", last, result, apart / (size or apart))
                 self.found[result] = Placed.on(rank, found)
                 return
@@ -268,11 +276,9 @@ def _roundings(trace: Trace) -> dict[float, int]:
 def _by_name(results: Sequence[Result]) -> defaultdict[Hashable, list[Result]]:
     """A tensor without a name goes by the op and the code that made it."""
     found: defaultdict[Hashable, list[Result]] = defaultdict(list)
-    for result in results:
-        if result.kind != "state":
-            found[result.name.partition(" at ")[0], result.step, bool(result.earlier)].append(
-                result
-            )
+    for result in (each for each in results if each.kind != "state"):
+        key = result.name.partition(" at ")[0], result.step, bool(result.earlier)
+        found[key].append(result)
     return found
 
 
@@ -287,7 +293,10 @@ def _other_steps(single: Trace, job: Job) -> Iterator[Placed]:
             for each in (single, trace)
         ]
         if counts[0] != counts[1] and not (single.ended_early or trace.ended_early):
-            message = f"The optimizer takes {counts[1]} steps on this rank, and {counts[0]} in the single process."
+            message = (
+                f"The optimizer takes {counts[1]} steps on this rank, and {counts[0]} in the "
+                "single process."
+            )
             yield Placed.on(rank, Finding.at(trace[-1], "candidate", "structure", message))
 
 
@@ -334,11 +343,10 @@ def judge_sharded(
     share = f"{len(walk.fitted):,} of the reference's {walk.computing:,} computing ops"
     doubts = [f"The reference ended early: {single.ended_early}"] if single.ended_early else []
     if walk.unfitted or not walk.fitted:
-        names = (
-            ", ".join(dict.fromkeys(result.name for result in walk.unfitted[:3])) or "any result"
-        )
+        names = ", ".join(dict.fromkeys(result.name for result in walk.unfitted[:3]))
         doubts.append(
-            f"The job's counterpart of the reference's {names} could not be found. {share} have one."
+            f"The job's counterpart of the reference's {names or 'results'} could not be found. "
+            f"{share} have one."
         )
     outcome = merged(outcomes, findings, doubts, [f"The ranks' shares were held against {share}."])
     basis = "held to the tolerance" if tolerance.is_given else "held to float64 and the reference"

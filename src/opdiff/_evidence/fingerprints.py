@@ -43,7 +43,7 @@ def numbers_of(tensor: Tensor) -> Table:
     wide = as_float64(tensor).resolve_conj().resolve_neg()
     flat = (torch.view_as_real(wide) if wide.is_complex() else wide).reshape(-1).contiguous()
     numbers = flat.numpy()
-    if -3e4 < numbers.min() and numbers.max() < 1e100:
+    if numbers.min() > -3e4 and numbers.max() < 1e100:
         return numbers
     is_low, is_high = is_mask(flat).numpy(), numbers >= 1e100
     is_special = is_low | is_high | np.isnan(numbers)

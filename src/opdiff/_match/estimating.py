@@ -1,4 +1,4 @@
-"""Where there can be no twins, as on sketches: links values that are as close as rounding explains."""
+"""Without twins, as on sketches: links values that are as close as rounding explains."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""For an op that cannot be replayed on both sides: are its outputs further apart than its inputs?"""
+"""Of an op that cannot be replayed on both sides: are its outputs too far apart for its inputs?"""
 
 import math
 from collections.abc import Mapping

@@ -32,6 +32,7 @@ _LEAST_TELLING = 8  # a leaf with fewer elements may be among the other side's b
 class Leaves:
     def __init__(self, graphs: Mapping[Side, Graph]) -> None:
         self.pairs: dict[Version, tuple[ValuePair, bool]] = {}  # by the candidate's; if the same
+        self.first_gap = math.inf  # the step in which the sides first differ at all
         self._graphs = graphs
         self._known: dict[tuple[int, int], bool] = {}
 
@@ -54,8 +55,9 @@ class Leaves:
             return RELATED if op.phase == "forward" else math.inf
         if graph.has_gaps:
             is_late = op.step or graph.environment.get(FIRST_STEP)
-            # An optimizer such as Adam turns the noise in a gradient into a whole step.
-            if op.phase == "optimizer" or (is_late and op.phase == "forward"):
+            has_drifted = op.step > self.first_gap or graph.environment.get(FIRST_STEP)
+            # Adam turns the noise in a gradient into a whole step, so `updates` answers for these.
+            if op.phase == "optimizer" or (has_drifted and op.phase == "forward"):
                 return math.inf if is_inexact(value.dtype) else 0.0
             return 0.0 if value.label and not is_late else blind_bound([op], drift, has_gaps=True)
         # Data can come back through numpy only if some has left that way.
@@ -63,7 +65,7 @@ class Leaves:
 
     @functools.cached_property
     def _first_exit(self) -> float:
-        """`numpy()` detaches a tensor. So does autograd, to save one, and then backward reads it."""
+        """`numpy()` detaches a tensor. So does autograd, to save one that backward then reads."""
         graph = self._graphs["candidate"]
         for op in graph.trace.named("aten.detach"):
             writer = op.input_values[0].writer if op.input_values else None
@@ -74,8 +76,16 @@ class Leaves:
                 return op.index
         return math.inf
 
+    def updates(self) -> list[tuple[Value, ValuePair]]:
+        """Where the optimizer's ops are missing: each weight's first value, and its last ones."""
+        trace = self._graphs["reference"].trace
+        named = np.flatnonzero(trace.columns.values["label"])[::-1].tolist()
+        firsts = {(value.label, value.shape): value for value in map(trace.value, named)}
+        lasts = {(a.label, a.shape): (a, b) for (a, b), _ in self.pairs.values() if a.label}
+        return [(firsts[key], last) for key, last in lasts.items() if firsts[key] != last[0]]
+
     def cast_on(self, side: Side) -> dict[Version, ValuePair]:
-        """What this side holds in a narrower dtype than the other: its own form, and the other's."""
+        """What this side holds in the narrower dtype: its own form, and the other side's."""
         same = (values for values, is_same in self.pairs.values() if is_same)
         own = ((v[SIDES.index(side)], v[1 - SIDES.index(side)]) for v in same)
         return {

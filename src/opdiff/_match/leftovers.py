@@ -118,23 +118,15 @@ class Leftovers:
                 is_inexact(result.value.dtype) or result.value.numel > 1
             )
             return "lone" if is_checked or result.kind == "output" else None
-        if (
-            result.is_read
-            or result.kind == "weight"
-            or in_a_package(op)
-            and result.kind != "output"
-        ):
+        is_a_librarys = in_a_package(op) and result.kind != "output"
+        if result.is_read or result.kind == "weight" or is_a_librarys:
             return None
-        if (op.root or caller(op).startswith("torch/")) and _call_of(op) in self._paired_calls[
-            side
-        ]:
+        is_in_a_call = op.root or caller(op).startswith("torch/")
+        if is_in_a_call and _call_of(op) in self._paired_calls[side]:
             return None  # such as the weights that attention returns beside its output
         # The candidate may give more than the reference, but not less.
-        return (
-            "lone"
-            if side == "reference" or result.kind == "output" or not self._pool.pairs
-            else None
-        )
+        is_extra = side == "candidate" and result.kind != "output" and self._pool.pairs
+        return None if is_extra else "lone"
 
     def _goes_on(self, side: Side, result: Result) -> bool:
         """From where the other side stops. A number that sums up a tensor is only for a log."""

@@ -11,10 +11,8 @@ from opdiff._check.kernels import Checks
 from opdiff._evidence.blind import blind_bound
 from opdiff._evidence.constants import ArgumentDifference, argument_differences, same_data
 from opdiff._evidence.distances import distance, is_measurable
-from opdiff._evidence.likeness import sampled_gap
 from opdiff._evidence.metrics import Tolerance, same_bytes
-from opdiff._evidence.rounding import working_unit
-from opdiff._findings import Difference, Estimate, Side
+from opdiff._findings import Side
 from opdiff._findings.alignment import COMPARED, IDENTICAL, UNPAIRED
 from opdiff._graph.graph import UNINITIALISED, garbage_read_by
 from opdiff._graph.scaling import loss_scales
@@ -25,6 +23,7 @@ from opdiff._match.errors import Errors
 from opdiff._match.estimating import Estimator
 from opdiff._match.jumps import Excess, excesses, is_another_draw, is_excused
 from opdiff._match.links import Links, Mark
+from opdiff._match.listing import Listing
 from opdiff._match.pairs import Pair, ValuePair, ops_in
 from opdiff._match.scalars import Scalars
 from opdiff._ops import traits
@@ -61,6 +60,7 @@ class Linker:
         self._links, self._graphs, self._checks = links, links.graphs, checks
         self._tolerance, self._estimates = tolerance, estimates
         self._errors = estimates.errors if estimates else Errors(links.graphs)
+        self._listing = Listing(links, checks, self._errors)
         self._scalars = Scalars(*links.graphs.values())
         self._scales = [loss_scales(graph.trace) for graph in links.graphs.values()]
         self._drift = 0.0  # the largest gap that rounding has made in a forward pass
@@ -83,11 +83,12 @@ class Linker:
 
     def _step(self, row: Row) -> str:
         """Returns the row's state."""
-        ops = ops_in(row, *(graph.trace for graph in self._graphs.values()))
+        ops = ops_in(row, *self._links.traces)
         roles = {traits.role(op) for op in ops.values()}
         pair = None
         if len(ops) == 2:
-            pair = Pair(*ops.values(), row.same_code, self._tolerance, self._factors(*ops.values()))  # type: ignore[call-arg, arg-type]
+            a, b = ops.values()
+            pair = Pair(a, b, row.same_code, self._tolerance, self._factors(a, b))
         if "allocation" in roles:
             if pair:
                 self._link(pair)
@@ -146,7 +147,7 @@ class Linker:
             return IDENTICAL
         if not pair.is_identical and (write := self._unseen_write(pair)):
             return self._after_unseen_write(pair, write)
-        if any([self._reads_garbage(*each) for each in pair.sides]):  # noqa: C419 (marks both)
+        if sum(self._reads_garbage(*each) for each in pair.sides):  # `any` would mark only one
             self._leave_open(pair)
             return UNINITIALISED
         if self._tolerance.is_given:
@@ -207,11 +208,14 @@ class Linker:
             self._note_rounding(pair)
         else:
             self._leave_open(pair)
-        is_bounded = self._graphs["candidate"].has_gaps and pair.gap <= RUINED
-        is_bounded |= not found or len(found) < len(pair.outputs) or found[0].allowed < 1
-        return (
-            COMPARED if is_bounded or not self._estimates or self._right_side(pair) else UNBOUNDED
-        )
+        return COMPARED if self._is_bounded(pair, found) else UNBOUNDED
+
+    def _is_bounded(self, pair: Pair, found: list[Excess]) -> bool:
+        """Whether a fault in the pair could have been seen."""
+        if not (self._estimates and found) or len(found) < len(pair.outputs):
+            return True
+        is_near = self._graphs["candidate"].has_gaps and pair.gap <= RUINED
+        return is_near or found[0].allowed < 1 or bool(self._right_side(pair))
 
     def _inputs(self, pair: Pair, is_rerouted: bool) -> _Inputs:
         links, found = self._links, _Inputs()
@@ -274,9 +278,7 @@ class Linker:
         if unknown - {"random", SKETCHED} and not pair.skipped:
             self._links.not_replayed[pair.candidate.name] += 1
         is_known = unknown <= {SKETCHED} and not is_doubtful
-        is_known |= (
-            self._graphs["candidate"].trace.level == "sketch" and pair.candidate.kind == "op"
-        )
+        is_known |= self._links.traces[1].level == "sketch" and pair.candidate.kind == "op"
         errors = self._input_errors(pair, inputs)
         return excesses(self._graphs, pair, errors, self._hidden_drift(pair), is_known)
 
@@ -308,7 +310,7 @@ class Linker:
         )
 
     def _mark_jump(self, pair: Pair, found: list[Excess], inputs: _Inputs) -> bool:
-        """Returns whether the sides drew other numbers. After any other jump they are still linked."""
+        """Returns whether the sides drew other numbers. After another jump they stay linked."""
         op, registered = pair.candidate, traits.registration(pair.candidate)
         past = [each for each in found if each.score > 1]
         if (own := Tolerance(registered.rtol, registered.atol)).is_given and not pair.draws:
@@ -381,48 +383,12 @@ class Linker:
                 self._links.first_rerouting = min(self._links.first_rerouting, op.index)
 
     def _list(self, pair: Pair) -> None:
-        """Adds a differing pair to the table that reports show."""
         if pair.skipped or not pair.worst:
             return
-        op, apart = pair.candidate, pair.worst[1]
-        where = op.name, pair.reference.index, op.index, op.phase, op.step, op.module, op.source
-        self._links.by_statistics += any(each.statistic for _, each in pair.distances)
-        if not self._estimates:
-            for values, each in pair.distances:
-                self._errors.measured("candidate", op, values[1], each.relative)
-        if any(graph.trace.level == "sketch" for graph in self._graphs.values()):
-            self._links.estimates.append(Estimate(*where, apart.relative, *apart.bounds))
-        elif pair.metrics:
-            self._links.differences.append(Difference(*where, pair.metrics, *self._shares(pair)))
-
-    def _shares(self, pair: Pair) -> tuple[float | None, ...]:
-        """Its own error, the one that it inherits, and its budget."""
-        if self._tolerance.is_given:
-            return ()
-        gaps = (self._input_gap(*values) for values in pair.inputs)
-        inherited = max((gap for gap in gaps if gap is not None), default=None)
-        checks = ((self._checks[side], op.index) for side, op in pair.sides)
-        known = [(c.is_wrong(at), float(c.errors[at]), float(c.budgets[at])) for c, at in checks]
-        if not (known := [each for each in known if not math.isnan(each[1])]):
-            return None, inherited, None
-        _, error, budget = max(known)
-        if math.isnan(budget):
-            is_exact = traits.is_exact(pair.candidate) and not pair.is_cast
-            units = (working_unit(value.dtype) for values in pair.outputs for value in values)
-            budget = 0.0 if is_exact else max(units)
-        # An overflow is correct rounding, and yet infinitely far from float64.
-        overflows = pair.gap == math.inf != inherited and not pair.other_shape
-        return math.inf if overflows else error, inherited, budget
-
-    def _input_gap(self, reference: Value, candidate: Value) -> float | None:
-        """As measured where it was written, or else estimated from a few elements."""
-        if same_bytes(reference, candidate):
-            return 0.0
-        if self._errors.knows("candidate", candidate):
-            return self._errors.of("candidate", candidate)
-        if reference.shape != candidate.shape or reference.skipped or candidate.skipped:
-            return None
-        return sampled_gap(reference, candidate)
+        self._links.leaves.first_gap = min(self._links.leaves.first_gap, pair.candidate.step)
+        for values, apart in () if self._estimates else pair.distances:
+            self._errors.measured("candidate", pair.candidate, values[1], apart.relative)
+        self._listing.add(pair)
 
 
 def _is_same_op(pair: Pair, is_rerouted: bool) -> bool:

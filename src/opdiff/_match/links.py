@@ -38,6 +38,7 @@ class Links:
     """All columns are by op index.
 
     Attributes:
+        can_be_rerun: whether both traces hold all that twins need.
         partners: the op of the other side that each is aligned with, or `NONE`.
         linked: whether it computes the same quantity as its partner.
         identical: for the candidate's ops, whether their outputs have their partners' elements.
@@ -53,6 +54,8 @@ class Links:
 
     def __init__(self, graphs: Mapping[Side, Graph], rows: Rows) -> None:
         self.graphs, self.rows = graphs, rows
+        self.traces = graphs["reference"].trace, graphs["candidate"].trace
+        self.can_be_rerun = all(t.level == "full" and not t.is_imported for t in self.traces)
         counts = {side: len(graph.trace) for side, graph in graphs.items()}
         self.partners = {side: np.full(count, NONE, np.int32) for side, count in counts.items()}
         paired = rows[(rows.reference != NONE) & (rows.candidate != NONE)]
@@ -70,7 +73,7 @@ class Links:
         self.rerouted = np.zeros(counts["candidate"], bool)
         self.first_rerouting = counts["candidate"]
         self.is_rewritten = False
-        self.have_the_same_steps = len({graph.trace.steps for graph in graphs.values()}) == 1
+        self.have_the_same_steps = len({trace.steps for trace in self.traces}) == 1
         self.leaves = Leaves(graphs)
         self.alignment = Alignment.of(rows.reference, rows.candidate)
         self.differences, self.estimates = Differences(), Estimates()
@@ -78,12 +81,12 @@ class Links:
         self.by_statistics = 0  # pairs
         self.notes: list[str] = []
 
-    def pair(self, side: Side, index: int, tolerance: Tolerance = Tolerance()) -> Pair | None:  # noqa: B008
+    def pair(self, side: Side, index: int, tolerance: Tolerance | None = None) -> Pair | None:
         if (partner := int(self.partners[side][index])) == NONE:
             return None
         a, b = (index, partner) if side == "reference" else (partner, index)
         ops = self.graphs["reference"].trace[a], self.graphs["candidate"].trace[b]
-        return Pair(*ops, bool(self.same_code[b]), tolerance)
+        return Pair(*ops, bool(self.same_code[b]), tolerance or Tolerance())
 
     def are_linked(self, reference: Value, candidate: Value, *, anywhere: bool = False) -> bool:
         """Whether both are the same view of what linked ops wrote, or `anywhere` in it."""

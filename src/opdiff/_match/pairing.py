@@ -45,10 +45,9 @@ class Pairing:
 def pair_results(
     links: Links, tolerance: Tolerance, estimator: Estimator | None, progress: Callable[[int], None]
 ) -> Pairing:
-    reference, candidate = (graph.trace for graph in links.graphs.values())
     rows = links.rows
     computes = links.graphs["candidate"].have_role("compute", "move")[rows.candidate]
-    if are_one_run(reference, candidate, rows, links.identical[rows.candidate[computes]]):
+    if are_one_run(*links.traces, rows, links.identical[rows.candidate[computes]]):
         return Pairing(_as_named(links), is_one_run=True)
     pool = Pool(links, {side: _results_of(graph, links) for side, graph in links.graphs.items()})
     pool.by_links()
@@ -58,9 +57,8 @@ def pair_results(
     if tolerance.is_given or estimator:
         return _by_values(pool, recorded, tolerance, unknown)
     if not all(pool.left.values()):  # twins could then only show that an aside is no news
-        quick = _by_values(
-            pool.copy(), _OnlyLinks(links, scales, tolerance, None), tolerance, unknown
-        )
+        only_links = _OnlyLinks(links, scales, tolerance, None)
+        quick = _by_values(pool.copy(), only_links, tolerance, unknown)
         if not quick.mismatches:
             return quick
     wanted = {side: list(own) for side, own in pool.left.items()}
@@ -73,7 +71,7 @@ def pair_results(
 
 
 def _as_named(links: Links) -> list[ResultPair]:
-    reference, candidate = (graph.trace for graph in links.graphs.values())
+    reference, candidate = links.traces
     found = {}
     for a, b in zip(reference.results, candidate.results, strict=True):
         kind: Kind = "gradient" if b.parameter else "output"
@@ -89,8 +87,7 @@ class _OnlyLinks(Recorded):
 
 def _results_of(graph: Graph, links: Links) -> list[Result]:
     found = results_of(graph)
-    traces = [each.trace for each in links.graphs.values()]
-    if cut := [trace.steps - 1 for trace in traces if trace.ended_early]:  # the rest is unfinished
+    if cut := [t.steps - 1 for t in links.traces if t.ended_early]:  # the rest is unfinished
         return [
             r for r in found if r.kind == "output" or (r.kind != "weight" and r.step < min(cut))
         ]
@@ -119,9 +116,8 @@ def _set_aside(pool: Pool) -> list[tuple[Side, Result, str]]:
     for pair in pool.pairs:
         if pair.apart is None and not any(value.is_sketched for value in pair.values):
             reason = pair.values[0].skipped or pair.values[1].skipped
-            unknown += (
-                [("candidate", pair.result, reason)] if reason not in (None, UNINITIALISED) else []
-            )
+            if reason and reason != UNINITIALISED:
+                unknown.append(("candidate", pair.result, reason))
     return unknown
 
 
@@ -160,11 +156,10 @@ def _by_values(
         unknown.append(("candidate", next(iter(pool.left["candidate"])), why))
         return Pairing(pool.pairs, mismatches, [], unknown, _unshared(pool, mismatches, oracle))
     rest = Leftovers(pool, oracle, has_mismatches=bool(mismatches))
-    if not any(graph.trace.ended_early for graph in pool.graphs.values()):
+    if not any(trace.ended_early for trace in pool.links.traces):
         mismatches += rest.mismatches
-    return Pairing(
-        pool.pairs, mismatches, rest.asides, unknown, _unshared(pool, mismatches, oracle), twins
-    )
+    unshared = _unshared(pool, mismatches, oracle)
+    return Pairing(pool.pairs, mismatches, rest.asides, unknown, unshared, twins)
 
 
 def _drop_spares(pool: Pool) -> None:
@@ -177,19 +172,14 @@ def _drop_spares(pool: Pool) -> None:
 def _rivals(pool: Pool, oracle: Twins | Recorded) -> list[Mismatch]:
     found = []
     for a, b in pool.counterparts():
-        apart = distance(a.value, b.value) if a.value.shape == b.value.shape else None
-        if (apart and apart.is_identical) or (
-            _fit_exactly(a, b) and oracle.agree((a.value, b.value))
-        ):
+        values, is_alike = (a.value, b.value), a.value.shape == b.value.shape
+        apart = distance(*values) if is_alike else None
+        if (apart and apart.is_identical) or (is_alike and oracle.agree(values)):
             pool.add(a, b, "twins" if isinstance(oracle, Twins) else "values")
         elif a.value.numel > 1 or not _is_a_share_of_a_batch(pool, a, b):
             found.append(Mismatch({"reference": a, "candidate": b}))
             del pool.left["reference"][a], pool.left["candidate"][b]
     return found
-
-
-def _fit_exactly(a: Result, b: Result) -> bool:
-    return a.value.shape == b.value.shape
 
 
 def _is_a_share_of_a_batch(pool: Pool, a: Result, b: Result) -> bool:
@@ -224,15 +214,13 @@ def _may_be_pieces(pool: Pool) -> bool:
 def _unshared(
     pool: Pool, mismatches: list[Mismatch], oracle: Twins | Recorded
 ) -> dict[Side, set[int]]:
-    found = {}
-    for side, graph in pool.graphs.items():
+    def on(side: Side) -> set[int]:
         wrong = [each.results[side].value for each in mismatches if side in each.results]
-        versions = {
-            value.version
-            for value in wrong
-            if value.writer is not None and not pool.links.linked[side][value.writer]
-        }
-        found[side] = set(
-            graph.upstream(wrong, lambda v: v.version in versions or not oracle.is_shared(side, v))
-        )  # noqa: B023
-    return found
+        linked = pool.links.linked[side]
+        own = {v.version for v in wrong if v.writer is not None and not linked[v.writer]}
+        graph = pool.graphs[side]
+        return set(
+            graph.upstream(wrong, lambda v: v.version in own or not oracle.is_shared(side, v))
+        )
+
+    return {side: on(side) for side in SIDES}

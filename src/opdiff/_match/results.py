@@ -219,9 +219,9 @@ class Pool:
             for b in self.left["candidate"]:
                 rivals = (a for a in groups[b.value.numel, self.step_of(b)] if a not in taken)
                 usable = (a for a in rivals if bool(a.earlier) == bool(b.earlier) and rank(a, b))
-                if b not in taken and (a := next(usable, None)):  # type: ignore[assignment]
-                    taken |= {a, b}
-                    found.append((a, b))
+                if b not in taken and (rival := next(usable, None)):
+                    taken |= {rival, b}
+                    found.append((rival, b))
         return found
 
     def _are_aligned(self, a: Result, b: Result) -> bool:

@@ -116,10 +116,10 @@ class Twins:
         """In any order and in any pieces."""
         if not all(value in self._seen for value in (*left, *right)):
             return False
-        a, b = (sum(self._seen[value].print.totals for value in own) for own in (left, right))
-        size = math.sqrt(max(a[3], b[3]))  # type: ignore[index]
+        a, b = (np.sum([self._seen[v].print.totals for v in own], 0) for own in (left, right))
+        size = math.sqrt(max(a[3], b[3]))
         allowed = math.hypot(*(self.allowed([value]) for value in (*left, *right)))
-        return totals_apart(a, b) * size <= allowed  # type: ignore[arg-type]
+        return totals_apart(a, b) * size <= allowed
 
     def total(self, values: Sequence[Value]) -> tuple[float, float]:
         """The sum of their elements, and how far off that may be."""

@@ -126,8 +126,8 @@ def changed_alias(graph: Graph, call: Pass, alias: Alias) -> Finding:
     other = f"`{alias.other.label}`" if alias.other.label else "another tensor"
     how = "shares" if alias.is_shared else "does not share"
     message = (
-        f"The {graph.side}'s compiled code ({details['backend']}) gives the right numbers here, but "
-        f"unlike eager's, its result {how} memory with {other}. A later write then goes astray."
+        f"The {graph.side}'s compiled code ({details['backend']}) gives the right numbers here, "
+        f"but unlike eager's, its result {how} memory with {other}. A later write then goes astray."
     )
     return Finding.at(op, graph.side, "compiler", message, details=details)
 

@@ -87,10 +87,9 @@ class Fitter:
             layouts = self._layouts(key, rank, whole, value, is_final)
             if layout := (stated or {}).get(rank):
                 layouts = iter([layout])
-            certain = _CERTAIN * max(unit(whole.dtype), unit(value.dtype))
-            best = _best(
-                layouts, total, functools.partial(_fit, tensor, size), min(certain, _ALIKE)
-            )
+            certain = min(_CERTAIN * max(unit(whole.dtype), unit(value.dtype)), _ALIKE)
+            certain *= whole.numel > 1  # the ranks' losses are often that close to their mean
+            best = _best(layouts, total, functools.partial(_fit, tensor, size), certain)
             # With a rank missing, a term of a sum cannot be told from a wrong tensor.
             if best and (self._is_whole or is_final or layout or best.apart < _ALIKE):
                 fits[rank], self._last[key] = best, best.layout

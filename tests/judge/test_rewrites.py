@@ -104,7 +104,7 @@ def test_inference_mode_matches_although_its_ops_arrive_whole():
         ("bmm", 5),
     ],
 )
-def test_fault_before_inside_or_after_a_region_is_the_only_finding(name, call, swapped):
+def test_fault_before_inside_or_after_a_rewrite_is_the_only_finding(name, call, swapped):
     traces = record(), record("norm, attention, gelu", fault=planted(name, scaled(1e-3), call=call))
     report = opdiff.compare(*traces[:: -1 if swapped else 1])
     side = "reference" if swapped else "candidate"
