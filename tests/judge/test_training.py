@@ -44,18 +44,18 @@ def test_fault_in_a_foreach_op_is_found():
 
 
 @pytest.mark.slow
-def test_long_run_drifts_apart_and_still_matches_and_a_late_fault_is_found():
+def test_a_long_run_that_drifts_apart_is_precision_and_hides_no_late_fault():
     options = {"rate": 0.4}
     reference = trace_of(train, 101, **options)
     report = opdiff.compare(reference, trace_of(train, 101, torch.bfloat16, **options))
-    assert_match(report)
+    assert {finding.cause for finding in report.findings} == {"precision"}
     drift = report.to_dict()["drift"]
     assert [entry["step"] for entry in drift] == list(range(101))
     assert max(entry["output"] for entry in drift) > 0.25 > 0.01 > drift[0]["output"]
 
     fault = planted("tanh", scaled(3e-2), call=100)
     report = opdiff.compare(reference, trace_of(train, 101, torch.bfloat16, fault=fault, **options))
-    assert [(f.op, f.cause, f.step) for f in report.findings] == [("aten.tanh", "kernel", 100)]
+    assert (*blamed(report), report.culprit.step) == ("aten.tanh", "kernel", 100)
 
 
 def scaled_training(half, scale, spike=None, **options):

@@ -78,11 +78,15 @@ class Leaves:
 
     def updates(self) -> list[tuple[Value, ValuePair]]:
         """Where the optimizer's ops are missing: each weight's first value, and its last ones."""
-        trace = self._graphs["reference"].trace
-        named = np.flatnonzero(trace.columns.values["label"])[::-1].tolist()
-        firsts = {(value.label, value.shape): value for value in map(trace.value, named)}
+        ops = self._graphs["reference"].trace.select("step", 0)
+        named = [value for op in ops for value in op.input_values if value.label]
+        firsts = {(value.label, value.shape): value for value in reversed(named)}
         lasts = {(a.label, a.shape): (a, b) for (a, b), _ in self.pairs.values() if a.label}
-        return [(firsts[key], last) for key, last in lasts.items() if firsts[key] != last[0]]
+        return [
+            (firsts[key], lasts[key])
+            for key in firsts
+            if key in lasts and firsts[key] != lasts[key][0]
+        ]
 
     def cast_on(self, side: Side) -> dict[Version, ValuePair]:
         """What this side holds in the narrower dtype: its own form, and the other side's."""
