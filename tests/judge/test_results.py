@@ -156,6 +156,16 @@ def test_a_table_that_one_side_brings_and_the_other_computes(dtype):
     diverges(compare(lambda: (X * table()).tanh(), lambda: (x * ready * 1.001).tanh()))
 
 
+def test_a_table_whose_small_elements_differ_is_another_table():
+    def rates(base):
+        return base ** -torch.arange(4.0)
+
+    ready, x = rates(10).bfloat16(), X[:, :4].bfloat16()
+    assert_match(compare(lambda: (x * ready).sin(), lambda: (x * rates(10).bfloat16()).sin()))
+    for base in (10.3, 8.5):
+        diverges(compare(lambda: (x * ready).sin(), lambda b=base: (x * rates(b).bfloat16()).sin()))
+
+
 def test_a_rewrite_far_below_one_rounding_of_bfloat16_is_found():
     x = (X @ W).bfloat16()
 
@@ -344,3 +354,54 @@ def test_a_golden_around_a_training_step_sees_the_optimizers_settings(change, fo
         train(1, rate=1e-4, foreach=foreach)
     with pytest.raises(AssertionError, match="argument"), opdiff.golden("step.h5"):
         train(1, rate=1e-4, foreach=foreach, **change)
+
+
+def test_twins_are_exact_past_a_fused_dropout():
+    def program(side):
+        dtype, factor = side
+        return (torch.native_dropout(hidden().to(dtype), 0.25, True)[0] * factor).exp()
+
+    def by_hand(factor):
+        h = hidden().bfloat16()
+        return (h * torch.empty_like(h).bernoulli_(0.75) * (factor / 0.75)).exp()
+
+    reference = trace_of(program, (torch.bfloat16, 1.0))
+    report = opdiff.compare(reference, trace_of(by_hand, 1.0))
+    assert report.verdict == "match" and "could go unseen" not in words(report), report
+    diverges(opdiff.compare(reference, trace_of(by_hand, 1.0001)))
+
+
+def test_a_last_call_of_the_model_that_is_gone_is_no_match():
+    def program(calls):
+        model = mlp()
+        return torch.stack([model(part) for part in X.split(4)]), [model(W) for _ in range(calls)]
+
+    assert diverges(compare(lambda: program(1), lambda: program(0))).side == "reference"
+
+
+def test_a_scalar_whose_effect_bfloat16_rounds_away_is_still_another_argument():
+    def program(side):
+        dtype, one = side
+        return (one - (X > 0).to(dtype).clamp(max=0)) * X.to(dtype)
+
+    report = compare_runs(program, (torch.float32, 1.0), (torch.bfloat16, 1.001))
+    assert diverges(report).cause == "argument"
+
+
+def test_a_gradient_that_backward_computes_and_drops_does_not_stand_in_for_the_real_one():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, is_right):
+            ctx.is_right = is_right
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            half = grad.exp()
+            whole = half * 2
+            return whole if ctx.is_right else half, None
+
+    def program(is_right):
+        Double.apply(X.clone().requires_grad_(), is_right).sin().sum().backward()
+
+    diverges(compare_runs(program, True, False))

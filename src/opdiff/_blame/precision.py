@@ -30,7 +30,7 @@ from opdiff._blame.ledger import Ledger
 from opdiff._blame.shares import Share, route_of, shares_of
 from opdiff._check.budget import shaken
 from opdiff._check.twin import Twin
-from opdiff._evidence.metrics import differences, finite_norm, norm
+from opdiff._evidence.metrics import Tolerance, differences, finite_norm, norm
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._graph.graph import Graph
 from opdiff._graph.parts import Part, parts_of
@@ -294,6 +294,9 @@ class Precision:
             own = [Share(rerun.side, rerun.onset()[0], 1.0)] if rerun.route else []
         if sum(each.share for each in own) < 0.5 or (top := own[0]).op.kind == "compiled":
             return None
+        registered = traits.registration(top.op)
+        if not top.leaf and Tolerance(registered.rtol, registered.atol).is_given:
+            return None  # the user has accepted this op's error
         graph, at = self._links.graphs[top.side], SIDES.index(top.side)
         results = [result for result in results if top.side in result.sides]
 

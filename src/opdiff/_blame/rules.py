@@ -275,4 +275,5 @@ class Rules:
 
 
 def _is_lone_gradient(mismatch: Mismatch) -> bool:
-    return mismatch.why != "differs" and all(each.parameter for each in mismatch.results.values())
+    are_gradients = all(r.parameter and not r.earlier for r in mismatch.results.values())
+    return mismatch.why != "differs" and are_gradients

@@ -95,7 +95,7 @@ class Structure:
     def lone_gradients(self, mismatches: Sequence[Mismatch]) -> Finding:
         side, first = next(iter(mismatches[0].results.items()))
         own = (each.results[side] for each in mismatches if side in each.results)
-        names = [str(r.parameter) for r in own if r.step == first.step and not r.earlier]
+        names = [str(r.parameter) for r in own if r.step == first.step]
         more = f" and {len(names) - 1} more" * (len(names) > 1)
         message = (
             f"`{names[0]}`{more}: a gradient on the {side}, but none on the {other(side)}. "

@@ -22,6 +22,7 @@ from opdiff._graph.graph import UNINITIALISED, Graph
 from opdiff._graph.parts import Part, parts_of
 from opdiff._ops import tables, traits
 from opdiff._ops.choices import POOLS
+from opdiff._ops.dropout import DRAWING
 from opdiff._ops.numbers import is_inexact, unit, wide_dtype
 from opdiff._thresholds import RELATED
 from opdiff._trace import Op, Value, Version
@@ -107,6 +108,8 @@ class Twin(Rerun):
         return max(float(self._blur[value.writer]), EXACT)
 
     def _run(self, op: Op) -> None:
+        if op.name in DRAWING:  # its formula applies the mask that it drew
+            op = dataclasses.replace(op, rng=None)
         parts = parts_of(self._with_arguments(op))
         inputs = (value for part in parts for value in part.dependencies)
         self._blur[op.index] = max(map(self.blur, inputs), default=0.0)

@@ -34,6 +34,7 @@ class Result:
 
     Attributes:
         root: the class of the outermost module that gave it.
+        call: what the outputs of one call of that module have in common.
         is_end: whether nothing is computed from it.
         is_read: whether Python was handed its number, or autograd to differentiate it.
         is_last_view: whether it is a view, and all that is left of a tensor that no op read.
@@ -48,6 +49,7 @@ class Result:
     value: Value
     root: str = ""
     is_end: bool = True
+    call: int | None = None
     is_read: bool = False
     is_last_view: bool = False
     start: Value | None = None
@@ -156,7 +158,7 @@ def _named(graph: Graph, history: _History) -> Iterator[Result]:
         value, step = named.value, trace.step_before(named.after)
         if not named.parameter:
             is_end = not graph.is_consumed(value) and value.version not in viewed
-            yield Result(named.name, "output", step, value, named.root, is_end)
+            yield Result(named.name, "output", step, value, named.root, is_end, named.after)
             continue
         if is_filled_in(graph, value) and not _is_updated(graph, history.parameter(named), step):
             continue

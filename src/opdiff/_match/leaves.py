@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -121,10 +121,13 @@ class Leaves:
         for side, leaves in rest.items():
             _find_copies(starts[side], list(leaves.values()), list(rest[other(side)].values()))
         for side, start in starts.items():
-            for value in [rest[side][version] for version in start.loose]:
-                if exact := _as_computed(value, self._graphs[other(side)], starts[other(side)]):
-                    start.borrowed[value.version] = value, exact
-                    start.loose.remove(value.version)
+            for leaf in [rest[side][version] for version in start.loose]:
+                for exact in _computed_like(leaf, self._graphs[other(side)], starts[other(side)]):
+                    start.loose.discard(leaf.version)  # if none rounds to it, it is another table
+                    if _rounds_to(exact, leaf):
+                        layout = Layout(torch.float64, leaf.shape, exact.stride(), leaf.device)
+                        start.borrowed[leaf.version] = leaf, held_in(exact.view(-1), leaf, layout)
+                        break
         return starts
 
 
@@ -206,25 +209,34 @@ def _is_typed_in(sample: Tensor) -> bool:
     return bool((numbers * 4 == (numbers * 4).round()).all() and numbers.abs().max() <= 32)
 
 
-def _as_computed(leaf: Value, graph: Graph, start: Start) -> Value | None:
-    """A table that one side brought with it, as the other side's twin computes it."""
-    if not leaf.fills_storage:
-        return None
+def _computed_like(leaf: Value, graph: Graph, start: Start) -> Iterator[Tensor]:
+    """What the other side's twin computes, that a table which one side brought may stand for."""
     rounding = 2 * working_unit(leaf.dtype)
-    for op in map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist()):
+    forms = np.unique(graph.trace.columns.forms).tolist() if leaf.fills_storage else []
+    for op in map(graph.trace.__getitem__, forms):
         scalars = traits.scalar_arguments(op).values() if leaf.numel == 1 else ()
-        exact = [torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float]
+        found = [torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float]
+        limit = rounding
         for value in op.output_values[:1] if op.phase == "forward" else ():
             is_fit = value.numel == leaf.numel and value.dtype.is_floating_point
-            if (
-                is_fit
-                and not value.skipped
-                and value_gap(leaf, value) <= rounding + 2 * unit(value.dtype)
-            ):
-                exact += Twin(graph, start).values(graph.upstream([value]), [value])
-        for tensor in exact:
-            if gap(leaf.peek(), tensor.reshape(leaf.shape)) <= rounding:
-                memory = tensor.double().reshape(leaf.shape).contiguous()
-                layout = Layout(torch.float64, leaf.shape, memory.stride(), leaf.device)
-                return held_in(memory.view(-1), leaf, layout)
-    return None
+            if not is_fit or value.skipped or (apart := value_gap(leaf, value)) > RELATED:
+                continue
+            route = graph.upstream([value])
+            if leaf.numel > 1 and route and _needs_no_data(graph, route):
+                limit = RELATED
+            if apart <= limit + 2 * unit(value.dtype):
+                found += Twin(graph, start).values(route, [value])
+        exact = (tensor.double().reshape(leaf.shape).contiguous() for tensor in found)
+        yield from (tensor for tensor in exact if gap(leaf.peek(), tensor) <= limit)
+
+
+def _needs_no_data(graph: Graph, route: list[int]) -> bool:
+    inputs = (value for index in route for value in traits.read_inputs(graph.trace[index]).values())
+    return not any(value.writer is None and is_inexact(value.dtype) for value in inputs)
+
+
+def _rounds_to(exact: Tensor, leaf: Value) -> bool:
+    """Element by element, if it may have been computed in float32 on the way."""
+    largest = float(exact.nan_to_num(0, 0, 0).abs().max())
+    rtol, atol = 2 * working_unit(leaf.dtype), working_unit(torch.float32) * largest
+    return torch.allclose(leaf.peek().double(), exact, rtol, atol, equal_nan=True)

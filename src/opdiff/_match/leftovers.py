@@ -14,7 +14,6 @@ from opdiff._match.results import Pool
 from opdiff._match.twins import Twins
 from opdiff._ops import tables
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Op
 
 Why = Literal["differs", "lone", "repeated", "continues"]
 
@@ -105,7 +104,7 @@ class Leftovers:
         graph = self._pool.graphs[side]
         op = graph.maker(result.value)
         if result.kind == "gradient":
-            return None if self._is_unasked(graph, op, result) else "lone"
+            return None if self._is_unasked(graph, result) else "lone"
         if (result.name, result.root) in self._paired_names[side]:
             return "repeated"
         if self._goes_on(side, result):
@@ -121,8 +120,8 @@ class Leftovers:
         is_a_librarys = in_a_package(op) and result.kind != "output"
         if result.is_read or result.kind == "weight" or is_a_librarys:
             return None
-        is_in_a_call = op.root or caller(op).startswith("torch/")
-        if is_in_a_call and _call_of(op) in self._paired_calls[side]:
+        is_of_a_call = result.call is not None or caller(op).startswith("torch/")
+        if is_of_a_call and _call_of(graph, result) in self._paired_calls[side]:
             return None  # such as the weights that attention returns beside its output
         # The candidate may give more than the reference, but not less.
         is_extra = side == "candidate" and result.kind != "output" and self._pool.pairs
@@ -137,10 +136,11 @@ class Leftovers:
         is_summary = is_logged and all(each.value.numel > 1 for each in stops)
         return is_inexact(result.value.dtype) and not is_summary
 
-    def _is_unasked(self, graph: Graph, op: Op, gradient: Result) -> bool:
+    def _is_unasked(self, graph: Graph, gradient: Result) -> bool:
         """A backward op that cannot be told which gradients are wanted returns them all."""
+        op = graph.maker(graph.route(gradient.value).base)
         is_told = any(name in op.arguments for name in tables.OUTPUT_MASKS)
-        kept = {result.value.version for result in self._accounted[graph.side]}
+        kept = {graph.route(result.value).base.version for result in self._accounted[graph.side]}
         is_used = any(graph.is_consumed(v) or v.version in kept for v in op.output_values)
         return is_used and not (is_told or gradient.parameter)
 
@@ -162,12 +162,13 @@ class Leftovers:
     @functools.cached_property
     def _paired_calls(self) -> dict[Side, set[Hashable]]:
         return {
-            side: {_call_of(self._pool.graphs[side].maker(result.value)) for result in own}
+            side: {_call_of(self._pool.graphs[side], result) for result in own}
             for side, own in self._accounted.items()
         }
 
 
-def _call_of(op: Op) -> Hashable:
+def _call_of(graph: Graph, result: Result) -> Hashable:
     """Of a module, or of a function of torch's."""
+    op = graph.maker(result.value)
     frames = (frame for frame in op.stack if frame.role != "library")
-    return (op.root, op.step) if op.root else (op.step, *frames)
+    return (op.step, *frames) if result.call is None else result.call

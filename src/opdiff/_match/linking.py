@@ -28,6 +28,7 @@ from opdiff._match.pairs import Pair, ValuePair, ops_in
 from opdiff._match.scalars import Scalars
 from opdiff._ops import traits
 from opdiff._ops.choices import POOLS
+from opdiff._ops.dropout import DRAWING
 from opdiff._ops.numbers import is_inexact
 from opdiff._thresholds import RELATED, RUINED
 from opdiff._trace import Op, Value
@@ -139,7 +140,7 @@ class Linker:
         links, index = self._links, pair.candidate.index
         is_rerouted = self._follows_a_flip(pair.candidate) and pair.same_code
         is_in_place = all(self._is_same_target(*values, is_rerouted) for values in pair.overwritten)
-        if pair.is_identical and is_in_place:
+        if pair.is_identical and is_in_place and not self._hides_an_argument(pair):
             links.identical[index] = True
             self._link(pair)
             if self._estimates:
@@ -156,6 +157,13 @@ class Linker:
             state = self._hold_to_its_inputs(pair, is_in_place, is_rerouted)
         self._list(pair)
         return pair.skipped or (IDENTICAL if pair.is_identical else state)
+
+    def _hides_an_argument(self, pair: Pair) -> bool:
+        """A narrower dtype can round another scalar's effect away."""
+        if self._tolerance.is_given or all(a.dtype == b.dtype for a, b in pair.outputs):
+            return False
+        found = argument_differences(*pair.ops, self._scalars.stand_for_one)
+        return any(each.is_plain for each in found)
 
     def _is_same_target(self, reference: Value, candidate: Value, is_rerouted: bool) -> bool:
         """Whether both write to the same part of a tensor, whose other elements are the same."""
@@ -327,7 +335,8 @@ class Linker:
         # What a collective inherits is in the other ranks' traces.
         if past and op.kind != "collective":
             self._mark(pair, Mark.JUMP, past[0])
-        if not self._estimates and max(each.inherited for each in found) < RELATED > pair.gap:
+        is_related = max(pair.gap, *(each.inherited for each in found)) < RELATED
+        if is_related and not (self._estimates or op.name in DRAWING):
             self._links.blind.append(op.index)
         return False
 

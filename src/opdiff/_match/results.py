@@ -184,7 +184,8 @@ class Pool:
             return not all({(a.root, a.name), (b.root, b.name)} <= own for own in self._names)
         if a.kind == b.kind and a.start and b.start and b.start.storage in self._parameters:
             return self.share_a_parameter(a, b)
-        return True
+        # A tensor that backward dropped is not the gradient of a parameter that got another.
+        return not (a.kind == b.kind == "gradient" and {a, b} & self._namesakes)
 
     def share_a_parameter(self, a: Result, b: Result) -> bool:
         known = self._parameters.get(b.start.storage, ()) if b.start else ()
@@ -209,6 +210,20 @@ class Pool:
                 found[storages[1][column]].add(storages[0][row])
         return dict(found)
 
+    @functools.cached_property
+    def _namesakes(self) -> set[Result]:
+        """The gradients of the parameters that have one on both sides."""
+        left, right = (
+            {r: r.start.storage for r in self.results[side] if r.kind == "gradient" and r.start}
+            for side in SIDES
+        )
+        ours = set(left.values())
+        shared = {s: self._parameters.get(s, set()) & ours for s in set(right.values())}
+        theirs = set().union(*shared.values())
+        return {r for r, s in left.items() if s in theirs} | {
+            r for r, s in right.items() if shared[s]
+        }
+
     def counterparts(self) -> list[tuple[Result, Result]]:
         """Results that are left, yet must be one quantity, in this order, by what they are."""
         found, taken = [], set()
@@ -229,6 +244,7 @@ class Pool:
         is_aligned = at is not None and self.links.partners["candidate"][at] == a.value.writer
         is_alike = (a.kind, a.value.shape) == (b.kind, b.value.shape)
         is_laid_out_alike = not (a.start and b.start) or self.share_a_parameter(a, b)
+        is_alike &= self.may_pair(a, b)
         return bool(is_aligned and self.links.same_code[at] and is_alike and is_laid_out_alike)
 
 

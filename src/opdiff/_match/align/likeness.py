@@ -73,12 +73,6 @@ def unlikeness(traces: tuple[Trace, Trace], left: list[Op], right: list[Op]) -> 
     return np.where(alike, total + 0.05 * ~same_call, math.inf)
 
 
-def are_alike(traces: tuple[Trace, Trace], left: Op, right: Op) -> bool:
-    if _signature(left) != _signature(right):
-        return False
-    return bool(unlikeness(traces, [left], [right]).item() < math.inf)
-
-
 def match_by_value(traces: tuple[Trace, Trace], left: list[Op], right: list[Op]) -> list[Match]:
     """Positions in `left` and `right`. The matches may cross."""
     groups: defaultdict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))

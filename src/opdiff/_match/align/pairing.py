@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdiff._match.align.buckets import bucket_subjects
-from opdiff._match.align.likeness import are_alike, match_by_value
+from opdiff._match.align.likeness import match_by_value
 from opdiff._match.align.rows import Rows
 from opdiff._match.align.sequences import common_subsequence, gaps, longest_ordered
 from opdiff._match.align.subjects import subjects
@@ -183,11 +183,7 @@ def _match_differing(
     unsure = {_site(key) for key in {*a, *b} if counts[0][key] != counts[1][key]}
     names = [{(_site(key), key.name) for key in keys} for keys in (a, b)]
     rewritten = {site for site, _ in names[0] ^ names[1]}
-    matches = [
-        (r, c)
-        for r, c in common_subsequence(a, b)
-        if _site(a[r]) not in unsure or are_alike(traces, op_at(0, r), op_at(1, c))
-    ]
+    matches = [(r, c) for r, c in common_subsequence(a, b) if _site(a[r]) not in unsure]
     if [key[:3] for key in a] == [key[:3] for key in b] and len(matches) < len(a) / 2:
         return _one_to_one(len(a))  # all renamed
     rows = np.delete(np.arange(len(a)), [r for r, _ in matches]).tolist()
