@@ -9,6 +9,7 @@ from opdiff._version import __version__
 if TYPE_CHECKING:
     from opdiff._capture.bracketing import opaque
     from opdiff._capture.recording import Recording, record
+    from opdiff._capture.results import result
     from opdiff._findings import Finding
     from opdiff._golden.checking import golden
     from opdiff._ops.registry import register_op
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
     from opdiff._profile.memory import profile_memory
     from opdiff._report import Report, check, compare
     from opdiff._run import run
+    from opdiff._run.diffing import Comparison, assert_same, diff
     from opdiff._run.verifying import verify_pass
     from opdiff._trace import Op, Trace
     from opdiff._trace.reader import open
 
 __all__ = [
+    "Comparison",
     "Finding",
     "Op",
     "OpdiffError",
@@ -29,8 +32,10 @@ __all__ = [
     "Trace",
     "TraceError",
     "__version__",
+    "assert_same",
     "check",
     "compare",
+    "diff",
     "golden",
     "opaque",
     "open",
@@ -38,19 +43,23 @@ __all__ = [
     "profile_memory",
     "record",
     "register_op",
+    "result",
     "run",
     "verify_pass",
 ]
 
 # Imported on first use, so that `import opdiff` and `opdiff --help` do not import torch.
 _HOMES = {
+    "Comparison": "_run.diffing",
     "Finding": "_findings",
     "Op": "_trace",
     "Recording": "_capture.recording",
     "Report": "_report",
     "Trace": "_trace",
+    "assert_same": "_run.diffing",
     "check": "_report",
     "compare": "_report",
+    "diff": "_run.diffing",
     "golden": "_golden.checking",
     "opaque": "_capture.bracketing",
     "open": "_trace.reader",
@@ -58,6 +67,7 @@ _HOMES = {
     "profile_memory": "_profile.memory",
     "record": "_capture.recording",
     "register_op": "_ops.registry",
+    "result": "_capture.results",
     "run": "_run",
     "verify_pass": "_run.verifying",
 }

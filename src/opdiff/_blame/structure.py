@@ -303,6 +303,11 @@ def _lone(mismatch: Mismatch, ops: list[Op], last: Op) -> Finding:
     tail = [op for op in ops if traits.role(op) == "compute"] or [last]
     where = f" at {last.source}" if last.source != tail[0].source else ""
     ending, runs = f"the {result.value} that it ends with{where}", op_list(tail)
+    if mismatch.why == "unnamed":
+        message = (
+            f"The {side} gives `{result.name}` ({result.value}), and the {other(side)} does not."
+        )
+        return Finding.at(last, side, "structure", message, details={"lost": True})
     if mismatch.why == "repeated":
         message = (
             f"The {side} runs this more often than the {other(side)}, which has nothing like "

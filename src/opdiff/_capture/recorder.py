@@ -193,6 +193,9 @@ class Recorder:
             for name, tensor in tensors:
                 self._values.label(local_of(tensor), name)
 
+    def has_run(self, thread: int) -> bool:
+        return thread in self._last_place
+
     def add_results(self, name: str, root: str, outputs: Any, thread: int) -> None:
         # No op is being dispatched now, so the copy from a device must be hidden from the mode.
         with self._bookkeeping(), torch._C._DisableTorchDispatch():

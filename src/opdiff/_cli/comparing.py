@@ -1,4 +1,4 @@
-"""The commands that end in a report: `compare`, `run`, `check` and `demo`."""
+"""The commands that end in a report: `compare`, `run`, `diff`, `check` and `demo`."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,9 @@ from opdiff._cli.outputs import CsvFile, HtmlFile, Outputs
 from opdiff._cli.terminal import print_lines, print_report, progress_bar
 
 if TYPE_CHECKING:
+    from opdiff._findings import Side
     from opdiff._report import Report
+    from opdiff._run.job import Program
 
 _STATUS = {"match": 0, "diverged": 1, "inconclusive": 2}
 
@@ -81,10 +83,7 @@ def run(
     ops: options.OpNames = None,
     phases: options.Phases = None,
     max_size: options.MaxSize = None,
-    keep: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Keep both traces here. On a divergence they are always kept."),
-    ] = None,
+    keep: options.Keep = None,
     overwrite: options.Overwrite = False,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
@@ -118,13 +117,64 @@ def run(
     chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng, extent)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
-    kept = (
-        [f"  Traces kept: {', '.join(map(str, report.traces.values()))}"] if report.traces else []
-    )
-    _conclude(report, outputs, list_ops, kept)
+    _conclude(report, outputs, list_ops, _kept(report))
 
 
 run.__doc__ = f"{run.__doc__}\n" + "\n".join(f"    {line}" for line in options.TARGETS.splitlines())
+
+
+def diff(
+    reference: Annotated[
+        str, Argument(metavar="FILE.py:REFERENCE", help="The function that you trust more.")
+    ],
+    candidate: Annotated[
+        str, Argument(metavar="FILE.py:CANDIDATE", help="The function under suspicion.")
+    ],
+    reference_target: Annotated[
+        str, Option("--reference", metavar="TARGET", help="Where the reference runs.")
+    ] = "cpu",
+    candidate_target: Annotated[
+        str, Option("--candidate", metavar="TARGET", help="Where the candidate runs.")
+    ] = "cpu",
+    backward: Annotated[
+        bool, Option("--backward", help="Also compare the gradients of the results.")
+    ] = False,
+    sync_rng: options.SyncRng = False,
+    keep: options.Keep = None,
+    overwrite: options.Overwrite = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    json_file: options.JsonFile = None,
+    html_file: HtmlFile = None,
+    csv_file: CsvFile = None,
+    list_ops: options.ListOps = False,
+    imports: options.Imports = None,
+) -> None:
+    """Compare two implementations, down to the line where they part.
+
+    Each function takes no arguments, and runs in a fresh process under seed 0. What they return
+    are the results. They need share no code.
+
+    \b
+      opdiff diff port.py:original port.py:mine
+      opdiff diff model.py:full model.py:cached --candidate cuda+autocast-bf16
+    """
+    prefer_huge_pages()
+    from opdiff._evidence.metrics import Tolerance
+    from opdiff._run.calling import find_call
+    from opdiff._run.pair import Options, run_programs
+
+    calls: dict[Side, Program] = {
+        "reference": find_call(reference),
+        "candidate": find_call(candidate),
+    }
+    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
+    _load(imports)
+    settings = backward, "ones", Tolerance(rtol, atol), keep, overwrite
+    chosen = Options(*settings, imports=tuple(imports or ()), sync_rng=sync_rng)
+    with progress_bar() as progress:
+        report = run_programs(calls, reference_target, candidate_target, chosen, progress)
+    _conclude(report, outputs, list_ops, _kept(report))
 
 
 def check(
@@ -178,6 +228,11 @@ def _load(imports: list[str] | None) -> None:
         from opdiff._run.loading import load
 
         load(name)
+
+
+def _kept(report: "Report") -> list[str]:
+    paths = ", ".join(map(str, report.traces.values()))
+    return [f"  Traces kept: {paths}"] if paths else []
 
 
 def _conclude(

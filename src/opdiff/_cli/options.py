@@ -54,6 +54,10 @@ NarrowSeconds = Annotated[
     float,
     Option(metavar="S", help="How long to recompile pieces of a wrong graph. 0 turns that off."),
 ]
+Keep = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Keep both traces here. On a divergence they are always kept."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Imports = Annotated[
     list[str] | None,

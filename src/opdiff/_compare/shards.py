@@ -26,7 +26,7 @@ from opdiff._findings import Coverage, Finding, Outcome, Progress, ResultGap, Si
 from opdiff._graph.graph import Graph, garbage_read_by
 from opdiff._graph.jobs import Job
 from opdiff._graph.parts import Part, parts_of
-from opdiff._graph.results import Result, results_of
+from opdiff._graph.results import Result, are_named, results_of
 from opdiff._graph.versions import Taint, inputs_of
 from opdiff._match.errors import Errors
 from opdiff._match.shards.fitting import Fit, Fitter
@@ -111,8 +111,9 @@ class _Walk:
     def judge_results(self) -> None:
         """Each of the single process's results must be found in the job, in shares or whole."""
         graphs = {rank: Graph("candidate", trace) for rank, trace in self._job.traces.items()}
-        theirs = {rank: _by_name(results_of(graph)) for rank, graph in graphs.items()}
-        results = results_of(self._graph)
+        named = are_named(self._single, *self._job.traces.values())
+        theirs = {rank: _by_name(results_of(g, by_name=named)) for rank, g in graphs.items()}
+        results = results_of(self._graph, by_name=named)
         has_updates = any(result.kind == "weight" and not result.root for result in results)
         has_gradients = has_updates or any(result.kind == "gradient" for result in results)
         for key, own in _by_name(results).items():
@@ -120,7 +121,9 @@ class _Walk:
             for call, result in enumerate(own):
                 # What the optimizer or backward went on from is answered for by what they gave.
                 is_needed = result.is_end and not (has_gradients and result.value.numel == 1)
-                if result.kind == "gradient" and (has_updates or _is_adjusted(result, results)):
+                is_needed |= result.is_named
+                is_spare = result.kind == "gradient" and not result.is_named
+                if is_spare and (has_updates or _is_adjusted(result, results)):
                     continue
                 shares = {rank: found[call] for rank, found in alike.items()}
                 if not self._judge_result(result, shares, graphs) and is_needed:

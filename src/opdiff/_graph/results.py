@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,10 +18,10 @@ from opdiff._graph.versions import Versions
 from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Op, Value, Version
+from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace import Result as Named
-from opdiff._trace.model import GRADIENT_OF
-from opdiff._trace.schema import NONE, PHASES
+from opdiff._trace.model import GRADIENT_OF, NAMED
+from opdiff._trace.schema import NONE, PHASES, WITH_GRADIENTS
 
 Kind = Literal["output", "gradient", "weight", "tensor", "state"]
 _FORWARD = PHASES.index("forward")
@@ -34,7 +34,8 @@ class Result:
 
     Attributes:
         root: the class of the outermost module that gave it.
-        call: what the outputs of one call of that module have in common.
+        call: what the outputs of one call of that module have in common. For one that the user
+            named, how often that name was given before.
         is_end: whether nothing is computed from it.
         is_read: whether Python was handed its number, or autograd to differentiate it.
         is_last_view: whether it is a view, and all that is left of a tensor that no op read.
@@ -50,6 +51,7 @@ class Result:
     root: str = ""
     is_end: bool = True
     call: int | None = None
+    is_named: bool = False
     is_read: bool = False
     is_last_view: bool = False
     start: Value | None = None
@@ -59,13 +61,23 @@ class Result:
     @property
     def parameter(self) -> str | None:
         """What this is the gradient of, if autograd accumulated it into a leaf."""
-        return self.name.removeprefix(GRADIENT_OF) if self.name.startswith(GRADIENT_OF) else None
+        is_gradient = self.name.startswith(GRADIENT_OF) and not self.is_named
+        return self.name.removeprefix(GRADIENT_OF) if is_gradient else None
 
 
-def results_of(graph: Graph) -> list[Result]:
-    """In the order in which they were made."""
+def are_named(*traces: Trace) -> bool:
+    """Names count only where every side gives some."""
+    return all(any(result.root == NAMED for result in trace.results) for trace in traces)
+
+
+def results_of(graph: Graph, *, by_name: bool = False) -> list[Result]:
+    """In the order in which they were made, or `by_name` in that in which they were named."""
     history = _History(graph)
-    found = {result.value.serial: result for result in _named(graph, history)}
+    if by_name:
+        asks = graph.environment.get(WITH_GRADIENTS)
+        gradients = (r for r in _from_modules(graph, history) if asks and r.kind == "gradient")
+        return [*_from_the_user(graph, history), *gradients]
+    found = {result.value.serial: result for result in _from_modules(graph, history)}
     named = {result.value.version for result in found.values() if result.kind == "gradient"}
     for result in _unnamed(graph, history):
         if result.value.version not in named:
@@ -148,13 +160,43 @@ def _is_written(value: Value) -> bool:
     return value.state == "initialised" and value.producer == value.writer
 
 
-def _named(graph: Graph, history: _History) -> Iterator[Result]:
+def _from_the_user(graph: Graph, history: _History) -> Iterator[Result]:
+    trace, scales, counts = graph.trace, loss_scales(graph.trace), Counter[str]()
+    for named in (each for each in trace.results if each.root == NAMED):
+        value, step = _before_python(graph, named), trace.step_before(named.after)
+        result = Result(named.name, "output", step, value, call=counts[named.name], is_named=True)
+        counts[named.name] += 1
+        base = graph.route(value).base
+        if op := graph.writer(base):
+            if op.phase == "backward":
+                result = dataclasses.replace(
+                    result, kind="gradient", scale=scales.get(op.step) or 1
+                )
+            elif op.phase == "optimizer" and is_inexact(value.dtype) and value.shape:
+                start = _before_updates(graph, history, base) if base.shape == value.shape else None
+                result = dataclasses.replace(result, kind="weight", start=start)
+        yield result
+
+
+def _before_python(graph: Graph, named: Named) -> Value:
+    """A number that Python read out of a tensor stands for that tensor."""
+    value = named.value
+    if value.writer is not None or value.shape or value.skipped or value.label:
+        return value
+    number = value.peek().item()
+    reads = np.flatnonzero(graph.have_role("read")[: named.after])[::-1].tolist()
+    ops = map(graph.trace.__getitem__, reads if isinstance(number, float) else ())
+    found = (v for op in ops if op.returned == number for v in op.input_values if not v.shape)
+    return next(found, value)
+
+
+def _from_modules(graph: Graph, history: _History) -> Iterator[Result]:
     trace = graph.trace
     viewed = {value.version for value in history.last_views}
     scales, skips = loss_scales(trace), skipped_steps(trace)
     versions = functools.cache(lambda serial: history.versions(trace.value(serial)))
     firsts: dict[Hashable, int] = {}
-    for named in trace.results:
+    for named in (each for each in trace.results if each.root != NAMED):
         value, step = named.value, trace.step_before(named.after)
         if not named.parameter:
             is_end = not graph.is_consumed(value) and value.version not in viewed
@@ -221,7 +263,11 @@ def _unnamed(graph: Graph, history: _History) -> Iterator[Result]:
         if lasts or is_open:
             yield from _made_by(graph, history, trace[index], lasts, read, viewed)
         read.update(versions[at] for at in reads)
-    named = {result.value.version for result in trace.results} if viewed else set()
+    named = (
+        {result.value.version for result in trace.results if result.root != NAMED}
+        if viewed
+        else set()
+    )
     for value in history.last_views:
         op = trace[value.producer or 0]
         if not graph.is_dead(value.writer or 0):

@@ -9,6 +9,7 @@ from opdiff._match.align import Rows
 from opdiff._match.pairs import Pair
 from opdiff._ops import traits
 from opdiff._trace import Op, Trace
+from opdiff._trace.model import NAMED
 from opdiff._trace.schema import NONE, Table
 
 _SHORTEST = 8  # fewer rows than this are quicker one by one
@@ -75,5 +76,6 @@ def are_one_run(reference: Trace, candidate: Trace, rows: Rows, are_identical: T
         bool(are_identical.all())
         and all(a.is_like(b) for a, b in layouts)
         and next(names) == next(names)
+        and all(r.value.writer is not None or r.root != NAMED for r in candidate.results)
         and np.array_equal(left.operands, right.operands)
     )

@@ -15,7 +15,7 @@ from opdiff._match.twins import Twins
 from opdiff._ops import tables
 from opdiff._ops.numbers import is_inexact
 
-Why = Literal["differs", "lone", "repeated", "continues"]
+Why = Literal["differs", "lone", "repeated", "continues", "unnamed"]
 
 
 class Mismatch(NamedTuple):

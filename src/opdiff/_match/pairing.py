@@ -8,18 +8,21 @@ from opdiff._evidence.distances import IDENTICAL, distance, is_measurable
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Side
 from opdiff._graph.graph import UNINITIALISED, Graph
-from opdiff._graph.results import Kind, Result, results_of
+from opdiff._graph.results import Kind, Result, are_named, results_of
 from opdiff._graph.versions import on_sides
 from opdiff._match.estimating import Estimator
 from opdiff._match.identical import are_one_run
 from opdiff._match.leftovers import Leftovers, Mismatch
 from opdiff._match.links import Links
+from opdiff._match.named import CANNOT_CUT, by_names
 from opdiff._match.pairs import ValuePair
 from opdiff._match.pieces import by_numbers, by_rows, by_totals
 from opdiff._match.recorded import Recorded
 from opdiff._match.results import Pool, ResultPair
 from opdiff._match.twins import Twins
 from opdiff._ops.numbers import is_inexact
+from opdiff._trace.model import NAMED
+from opdiff._trace.schema import WITH_GRADIENTS
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ def pair_results(
     links: Links, tolerance: Tolerance, estimator: Estimator | None, progress: Callable[[int], None]
 ) -> Pairing:
     rows = links.rows
+    if len(naming := [side for side, g in links.graphs.items() if are_named(g.trace)]) == 1:
+        links.notes.append(f"Only the {naming[0]} names its results, so the names play no part")
     computes = links.graphs["candidate"].have_role("compute", "move")[rows.candidate]
     if are_one_run(*links.traces, rows, links.identical[rows.candidate[computes]]):
         return Pairing(_as_named(links), is_one_run=True)
@@ -72,8 +77,14 @@ def pair_results(
 
 def _as_named(links: Links) -> list[ResultPair]:
     reference, candidate = links.traces
-    found = {}
+    found, by_name = {}, are_named(reference, candidate)
     for a, b in zip(reference.results, candidate.results, strict=True):
+        if (
+            by_name
+            and b.root != NAMED
+            and not (b.parameter and WITH_GRADIENTS in candidate.environment)
+        ):
+            continue
         kind: Kind = "gradient" if b.parameter else "output"
         result = Result(b.name, kind, candidate.step_before(b.after), b.value, b.root)
         found[b.value.serial] = ResultPair(result, (a.value, b.value), IDENTICAL, "identical")
@@ -86,7 +97,7 @@ class _OnlyLinks(Recorded):
 
 
 def _results_of(graph: Graph, links: Links) -> list[Result]:
-    found = results_of(graph)
+    found = results_of(graph, by_name=are_named(*links.traces))
     if cut := [t.steps - 1 for t in links.traces if t.ended_early]:  # the rest is unfinished
         return [
             r for r in found if r.kind == "output" or (r.kind != "weight" and r.step < min(cut))
@@ -137,11 +148,12 @@ def _by_values(
     unknown: list[tuple[Side, Result, str]],
 ) -> Pairing:
     twins = oracle if isinstance(oracle, Twins) else None
-    mismatches, unknown = [], list(unknown)
+    unknown = list(unknown)
+    mismatches = by_names(pool, oracle, tolerance, unknown)
     if all(pool.left.values()):
         pool.by_values(oracle, "twins" if twins else "values")
         _drop_spares(pool)
-        mismatches = _rivals(pool, oracle)
+        mismatches += _rivals(pool, oracle)
         by_rows(pool, twins, tolerance)
         if twins:
             by_numbers(pool, twins)
@@ -152,8 +164,7 @@ def _by_values(
             mismatches.append(Mismatch(given))
     mismatches += _uneven_outputs(pool)
     if twins is None and _may_be_pieces(pool):
-        why = "its pieces lie otherwise on the other side, and what was recorded cannot be cut"
-        unknown.append(("candidate", next(iter(pool.left["candidate"])), why))
+        unknown.append(("candidate", next(iter(pool.left["candidate"])), CANNOT_CUT))
         return Pairing(pool.pairs, mismatches, [], unknown, _unshared(pool, mismatches, oracle))
     rest = Leftovers(pool, oracle, has_mismatches=bool(mismatches))
     if not any(trace.ended_early for trace in pool.links.traces):

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -99,6 +99,19 @@ class Pool:
         twin.left = {side: dict(left) for side, left in self.left.items()}
         return twin
 
+    def holding(self, results: Mapping[Side, Sequence[Result]]) -> "Pool":
+        """One with only these left, whose pairs are added to this one's."""
+        part = copy.copy(self)
+        part.left = {side: dict.fromkeys(results[side]) for side in SIDES}
+        return part
+
+    @functools.cached_property
+    def name_counts(self) -> dict[Side, Counter[str]]:
+        return {s: Counter(r.name for r in own if r.is_named) for s, own in self.results.items()}
+
+    def is_named_as_often(self, name: str) -> bool:
+        return self.name_counts["reference"][name] == self.name_counts["candidate"][name]
+
     def settle(self, side: Side, result: Result) -> None:
         self.left[side].pop(result, None)
         if result.earlier:
@@ -139,7 +152,8 @@ class Pool:
                 a for a in rivals if self.links.are_linked(a.value, b.value) and self.may_pair(a, b)
             ]
             for a in sorted(dict.fromkeys(same), key=_is_state):
-                self.add(a, b, "same ops")
+                if not (a.is_named and {a, b} & self.partners.keys()):
+                    self.add(a, b, "same ops")
         for b in list(self.left["candidate"]):
             equal = by_bytes.get(key, ()) if (key := _bytes_of(b.value)) else ()
             usable = (a for a in equal if a in self.left["reference"] and self.may_pair(a, b))
@@ -180,6 +194,9 @@ class Pool:
 
     def may_pair(self, a: Result, b: Result) -> bool:
         """Equal values are not enough where two outputs, or two gradients, have changed places."""
+        if a.is_named or b.is_named:
+            is_its_turn = a.call == b.call or not self.is_named_as_often(a.name)
+            return (a.name, a.value.shape) == (b.name, b.value.shape) and is_its_turn
         if a.kind == b.kind == "output" and a.root == b.root and a.name != b.name:
             return not all({(a.root, a.name), (b.root, b.name)} <= own for own in self._names)
         if a.kind == b.kind and a.start and b.start and b.start.storage in self._parameters:

@@ -10,6 +10,7 @@ from opdiff._capture.extent import Extent
 from opdiff._capture.recording import Recording
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
+from opdiff._run.calling import Call, on_its_device, record_call
 from opdiff._run.compiling import Compiling
 from opdiff._run.correction import Corrector, Plan
 from opdiff._run.loading import Function, describe_error, load
@@ -18,7 +19,7 @@ from opdiff._run.scripts import Script, on_target, record_script
 from opdiff._run.sending import unpack
 from opdiff._trace.filters import flag_of
 
-Program = Callable[[], Any] | Function | Script
+Program = Callable[[], Any] | Function | Script | Call
 
 
 class ModelError(OpdiffError):
@@ -53,6 +54,8 @@ class Job:
                 if self.sync_rng:
                     seed_everything()
                 status = record_script(self.program, recording, self.target)
+            elif isinstance(self.program, Call):
+                self._record_call(self.program, recording)
             else:
                 self._record_model(recording)
         if recording.failure:
@@ -72,13 +75,21 @@ class Job:
                     self.program.run()
                 return
             built = self.build()
-            with self.target.settings(), self.target.autocast():
+            is_call = isinstance(self.program, Call)
+            with (
+                on_its_device(self.target) if is_call else self.target.settings(),
+                self.target.autocast(),
+            ):
                 built()
 
     def build(self) -> Built:
         assert self.target is not None and not isinstance(self.program, Script)
-        build = self.program.resolve() if isinstance(self.program, Function) else self.program
-        built = build_for(build, self.target)
+        if isinstance(program := self.program, Call):
+            seed_everything()  # for what its file draws as it is imported
+            built = Built(program.function.resolve(), (), {})
+        else:
+            build = program.resolve() if isinstance(program, Function) else program
+            built = build_for(build, self.target)
         return built._replace(compiled=self.compiling.compile(built.model, self.target))
 
     def _command(self) -> list[str]:
@@ -103,6 +114,16 @@ class Job:
             *map(str, words),
             *(program.words() if isinstance(program, Script) else [str(program)]),
         ]
+
+    def _record_call(self, call: Call, recording: Recording) -> None:
+        assert self.target is not None
+        built = self.build()
+        try:
+            record_call(built, self.target, recording, self.backward)
+        except OpdiffError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise OpdiffError(f"{call.function} raised {describe_error(error)}") from None
 
     def _record_model(self, recording: Recording) -> None:
         assert self.target is not None

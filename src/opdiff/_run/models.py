@@ -120,13 +120,13 @@ def record_pass(
         recorder.add_results("output", "", output, thread=0)
         if not backward:
             return
-        if (loss := _own_loss(output)) is not None:
+        if (loss := own_loss(output)) is not None:
             loss.backward()
             return
         tensors = _differentiable(output)
         # A compiled backward pass that keeps its graph is generated differently.
         probes = cotangent == "ones" and not recorder.graph_calls
-        _weighted_sum(tensors, cotangent).backward(retain_graph=probes)
+        weighted_sum(tensors, cotangent).backward(retain_graph=probes)
         if probes and _gradient_vanishes(built, tensors):
             text = (
                 "The sum of the outputs has a gradient of zero, as after a softmax, so the "
@@ -137,11 +137,11 @@ def record_pass(
 
 def loss_of(output: Any) -> Tensor:
     """What `--backward` differentiates."""
-    loss = _own_loss(output)
-    return _weighted_sum(_differentiable(output), "ones") if loss is None else loss
+    loss = own_loss(output)
+    return weighted_sum(_differentiable(output), "ones") if loss is None else loss
 
 
-def _own_loss(output: Any) -> Tensor | None:
+def own_loss(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if not (isinstance(loss, Tensor) and loss.requires_grad):
         return None
@@ -157,7 +157,7 @@ def _differentiable(output: Any) -> list[Tensor]:
     return tensors
 
 
-def _weighted_sum(tensors: list[Tensor], cotangent: str) -> Tensor:
+def weighted_sum(tensors: list[Tensor], cotangent: str) -> Tensor:
     terms = [tensor.float() for tensor in tensors]
     if cotangent == "random":  # not from torch, whose stream must stay the program's own
         noise = np.random.RandomState(0)
@@ -180,7 +180,7 @@ def _gradient_vanishes(built: Built, outputs: list[Tensor]) -> bool:
     leaves = [t for t in candidates if isinstance(t, Tensor) and t.grad is not None]
     # Reentrant checkpoints and sparse gradients refuse this probe, which is only for a hint.
     with _disable_current_modes(), contextlib.suppress(RuntimeError):
-        usual = torch.autograd.grad(_weighted_sum(outputs, "random"), leaves, allow_unused=True)
+        usual = torch.autograd.grad(weighted_sum(outputs, "random"), leaves, allow_unused=True)
         rounding = max(1e-4, 4 * max(unit(tensor.dtype) for tensor in (*outputs, *leaves)))
         tiny = [
             bool(leaf.grad.abs().max() < rounding * gradient.abs().max())

@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,10 @@ from opdiff._report import Report
 from opdiff._report.comparing import compare_files, no_progress
 from opdiff._report.report import replace_culprit, zoom_of
 from opdiff._run import confirming
+from opdiff._run.calling import Call, check_returns
 from opdiff._run.compiling import Compiling, mistraced
 from opdiff._run.job import Job, Program
+from opdiff._run.keeping import kept_unless_matching
 from opdiff._run.loading import as_function
 from opdiff._run.models import check_cotangent
 from opdiff._run.narrowing import narrow
@@ -31,7 +32,6 @@ from opdiff._run.scripts import Script
 from opdiff._run.sending import pack
 from opdiff._trace import Trace
 from opdiff._trace.filters import Filter, GivenNames, GivenNumbers, Numbers
-from opdiff._trace.writer import check_destination
 
 _MOST_ZOOMS = 2
 
@@ -126,6 +126,11 @@ def check_program(program: Program, target: Target | None, backward: bool, cotan
             raise OpdiffError(
                 "--backward needs FILE.py:FUNCTION. A script runs its own backward pass."
             )
+    elif isinstance(program, Call) and target and (target.dtype or target.channels_last):
+        raise OpdiffError(
+            f"The target {target} casts a model and its inputs, which {program.function} keeps to "
+            "itself. Cast them there, or use an autocast target."
+        )
     elif hasattr(program, "forward"):
         raise OpdiffError("Pass a function that returns (model, args), not the model itself.")
 
@@ -133,42 +138,45 @@ def check_program(program: Program, target: Target | None, backward: bool, cotan
 def run_program(
     program: Program, reference: str, candidate: str, options: Options, progress: Progress
 ) -> Report:
+    return run_programs(dict.fromkeys(SIDES, program), reference, candidate, options, progress)
+
+
+def run_programs(
+    programs: Mapping[Side, Program],
+    reference: str,
+    candidate: str,
+    options: Options,
+    progress: Progress,
+) -> Report:
     check_tolerances(*options.tolerance)
     targets = dict(zip(SIDES, map(parse_target, (reference, candidate)), strict=True))
-    options.compiling.check(list(targets.values()), isinstance(program, Script))
+    options.compiling.check(list(targets.values()), isinstance(programs["candidate"], Script))
     if not (isinstance(options.narrow_seconds, int | float) and 0 <= options.narrow_seconds < 1e9):
         raise OpdiffError(f"Give narrowing 0 or more seconds, not {options.narrow_seconds!r}.")
     for side, target in targets.items():
-        check_program(program, target, options.backward, options.cotangent)
-        if options.keep:
-            check_destination(options.keep / f"{side}.h5", options.overwrite)
-    folder = options.keep or Path(tempfile.mkdtemp(prefix="opdiff-"))
-    traces = {side: folder / f"{side}.h5" for side in SIDES}
-    settings = options.overwrite, options.backward, options.cotangent, options.imports
-    jobs = {
-        side: Job(
-            program,
-            targets[side],
-            traces[side].absolute(),
-            *settings,
-            extent=options.extent,
-            sync_rng=options.sync_rng,
-            compiling=compiling,
-        )
-        for side, compiling in options.compiling.by_side(targets).items()
-    }
-    report = None
-    try:
+        check_program(programs[side], target, options.backward, options.cotangent)
+
+    def compare(traces: dict[Side, Path]) -> Report:
+        settings = options.overwrite, options.backward, options.cotangent, options.imports
+        jobs = {
+            side: Job(
+                programs[side],
+                targets[side],
+                traces[side].absolute(),
+                *settings,
+                extent=options.extent,
+                sync_rng=options.sync_rng,
+                compiling=compiling,
+            )
+            for side, compiling in options.compiling.by_side(targets).items()
+        }
         report = _record_and_compare(jobs, traces, options.tolerance, progress)
         _sharpen(report, jobs, options.narrow_seconds, progress)
         if options.confirm and report.culprit:
             report.confirmation = _confirm(report.culprit, jobs, options.tolerance, progress)
         return report
-    finally:
-        if options.keep is None and (report is None or report.verdict == "match"):
-            shutil.rmtree(folder, ignore_errors=True)
-            if report:
-                report.traces.clear()
+
+    return kept_unless_matching(options.keep, options.overwrite, compare)
 
 
 def _record_and_compare(
@@ -179,6 +187,8 @@ def _record_and_compare(
     for zooms in range(_MOST_ZOOMS + 1):
         # A target that may well be absent goes first, so that its error comes first.
         _record(sorted(pending, key=lambda job: _is_present(job.target)))
+        if isinstance(jobs["candidate"].program, Call):
+            check_returns(traces)
         report = compare_files(traces["reference"], traces["candidate"], tolerance, progress)
         windows = zoom_of(report)
         is_open = report.culprit is not None and report.culprit.is_unsettled
@@ -211,6 +221,8 @@ def _sharpen(report: Report, jobs: dict[Side, Job], seconds: float, progress: Pr
         with Trace(jobs[culprit.side].trace) as trace:
             found = narrow(jobs[culprit.side], lead_from(culprit, trace), seconds, progress)
             replace_culprit(report, sharpened(culprit, found, trace))
+    elif jobs["reference"].program != jobs["candidate"].program:
+        return
     elif traced := mistraced(culprit, {side: job.target for side, job in jobs.items()}):
         replace_culprit(report, traced)
 

@@ -13,6 +13,7 @@ from opdiff._trace.sketches import SKETCHED, Sketch, sketch_of
 
 Version = tuple[int, int]
 # A gradient among the results is named by these: the prefix, then its tensor's label.
+NAMED = "opdiff.result"  # the root of a result that the user has named
 GRADIENT_OF, UNNAMED_LEAF = "gradient of ", "a leaf tensor"
 # The records of one call of a compiled graph. The last stands for a call that has no eager twin.
 GRAPH_CALL, GRAPH_BUFFER, GRAPH_OUTPUTS = "opdiff.graph", "opdiff.buffer", "opdiff.graph_outputs"
@@ -261,7 +262,7 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A value that the program was run for: an outermost module's output, or a gradient.
+    """A value that the program was run for: an outermost module's output, a gradient, or `NAMED`.
 
     For the gradient of a leaf without a label, `leaf_storage` is that leaf's `Value.storage`.
     """
@@ -276,4 +277,5 @@ class Result:
     @property
     def parameter(self) -> str | None:
         """What this is the gradient of, if it is one."""
-        return self.name.removeprefix(GRADIENT_OF) if self.name.startswith(GRADIENT_OF) else None
+        is_gradient = self.name.startswith(GRADIENT_OF) and self.root != NAMED
+        return self.name.removeprefix(GRADIENT_OF) if is_gradient else None

@@ -120,3 +120,6 @@ ONLY_STATISTICS = "only statistics were dumped"
 
 
 FOLLOWED = "opdiff.followed"
+
+
+WITH_GRADIENTS = "gradients are results"  # in an environment: beside those that are named
