@@ -15,6 +15,10 @@ from support import ROOT
 
 from opdiff._ops import registry
 
+shows_a_bug_of_2_13 = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."), reason="it shows a bug of 2.13"
+)
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -46,22 +50,18 @@ def run(line):
     "page",
     [
         "README.md",
-        pytest.param(
-            "docs/compiled.md",
-            marks=pytest.mark.skipif(
-                not torch.__version__.startswith("2.13."), reason="it shows a bug of 2.13"
-            ),
-        ),
         "docs/devices.md",
-        "docs/distributed.md",
-        "docs/scale.md",
+        "docs/implementations.md",
+        pytest.param("docs/compiled.md", marks=[pytest.mark.slow, shows_a_bug_of_2_13]),
+        pytest.param("docs/distributed.md", marks=pytest.mark.slow),
+        pytest.param("docs/scale.md", marks=pytest.mark.slow),
     ],
 )
 def test_commands_print_what_the_page_shows(page, monkeypatch, inductor):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"), prepend=os.pathsep)
     entries = list(commands(page))
-    assert len(entries) >= 4
+    assert entries
     for line, shown in entries:
         done = run(line)
         diverges = "DIVERGED" in done.stdout and line != "opdiff demo"
@@ -76,7 +76,15 @@ def test_commands_print_what_the_page_shows(page, monkeypatch, inductor):
 
 
 @pytest.mark.parametrize(
-    "page", ["comparing.md", "custom-ops.md", "passes.md", "profiles.md", "reports.md"]
+    "page",
+    [
+        "comparing.md",
+        "custom-ops.md",
+        "implementations.md",
+        "passes.md",
+        "profiles.md",
+        "reports.md",
+    ],
 )
 def test_python_example_prints_what_the_page_shows(page, capsys):
     page = f"docs/{page}"

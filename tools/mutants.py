@@ -7,7 +7,8 @@
 
 Whether a mutant differs is decided in float64, without opdiff. The reference is the `same` code
 unchanged, or the `other` implementation, from a library. Both sides run in `fp32` or in `bf16`, or
-`mixed`: a float32 reference and a bfloat16 candidate.
+`mixed`: a float32 reference and a bfloat16 candidate. What each side returns is named as its results,
+as `opdiff diff` does. With `--traces`, opdiff has to work the results out.
 
 Exits 1 on a false match, an alarm on an unchanged pair or a crash, or if 1% or more of the
 verdicts on differing mutants are inconclusive.
@@ -24,10 +25,10 @@ from mutation import scoring, summary
 from mutation.mutating import COMPUTATIONS, mutants_of, source_of
 
 
-def measure(computation, count, *, seed, settings, show):
+def measure(computation, count, *, seed, settings, **options):
     torch.set_num_threads(1)
     cases = scoring.sample(computation, count, seed)
-    outcomes = scoring.score(computation, cases, settings, show=show) if settings else []
+    outcomes = scoring.score(computation, cases, settings, **options) if settings else []
     print(f"{computation}: {summary.census(cases)}", file=sys.stderr, flush=True)
     return cases, outcomes
 
@@ -35,7 +36,8 @@ def measure(computation, count, *, seed, settings, show):
 def measure_sample(options):
     shares = scoring.shares(options.computations, options.count, options.seed)
     settings = [] if options.list else options.setting
-    work = functools.partial(measure, seed=options.seed, settings=settings, show=options.show)
+    how = {"named": not options.traces, "show": options.show}
+    work = functools.partial(measure, seed=options.seed, settings=settings, **how)
     if options.jobs == 1:
         parts = list(map(work, shares, shares.values()))
     else:
@@ -48,7 +50,8 @@ def measure_one(options):
     torch.set_num_threads(1)
     case = options.only
     settings = [] if options.list else options.setting
-    return [case], scoring.score(case.computation, [case], settings, show=options.show)
+    how = {"named": not options.traces, "show": options.show}
+    return [case], scoring.score(case.computation, [case], settings, **how)
 
 
 def case_named(name):
@@ -87,6 +90,7 @@ def parse(arguments):
     add("--jobs", type=positive, default=1, help="processes, each with one thread")
     add("--only", type=case_named, metavar="ID", help="a mutant, or a computation left unchanged")
     add("--setting", nargs="+", choices=settings, default=settings)
+    add("--traces", action="store_true", help="do not name what each side returns")
     add("--show", action="store_true", help="print each changed line and opdiff's report")
     add("--list", action="store_true", help="print the mutants and their truth, and stop")
     return parser.parse_args(arguments)

@@ -23,7 +23,8 @@ def mutant(computation, before, after):
     ("computation", "setting"), list(zip(COMPUTATIONS, itertools.cycle(scoring.SETTINGS)))
 )
 def test_mutants_diverge_and_unchanged_code_matches(computation, setting):
-    outcomes = scoring.score(computation, scoring.sample(computation, 2, seed=0), [setting])
+    cases, named = scoring.sample(computation, 2, seed=0), setting.endswith("bf16")
+    outcomes = scoring.score(computation, cases, [setting], named=named)
     assert sum(outcome.case.truth == "differs" for outcome in outcomes) == 2
     assert summary.passes(outcomes), "\n".join(summary.failure_lines(outcomes))
 

@@ -18,9 +18,8 @@ def decode(bug):
     logits, cache = [first.logits], first.past_key_values
     for t in range(1, 12):
         positions = torch.tensor([[t + bug]])  # culprit
-        logits.append(
-            model(ids[:, t : t + 1], position_ids=positions, past_key_values=cache).logits
-        )  # culprit
+        out = model(ids[:, t : t + 1], position_ids=positions, past_key_values=cache)  # culprit
+        logits.append(out.logits)
     return torch.cat(logits, 1)
 
 

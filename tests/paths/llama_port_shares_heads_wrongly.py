@@ -29,9 +29,10 @@ def port(bug):
         h = F.rms_norm(x, (64,), layer.input_layernorm.weight, 1e-6)
         q, k, v = F.linear(h, qkv).view(2, 12, 8, 16).split([4, 2, 2], 2)
         q, k = rope(q), rope(k)
-        k, v = (
-            t.repeat(1, 1, 2, 1) if bug else t.repeat_interleave(2, 2) for t in (k, v)
-        )  # culprit
+        if bug:
+            k, v = k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1)  # culprit
+        else:
+            k, v = k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)
         mixed = F.scaled_dot_product_attention(
             *(t.transpose(1, 2) for t in (q, k, v)), is_causal=True
         )

@@ -42,9 +42,8 @@ class PairsAttention(nn.Module):
         theta = angles(x.shape[1])[:, None]
         cos, sin = theta.cos(), theta.sin()
         even, odd = x[..., 0::2], x[..., 1::2]  # culprit
-        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(
-            -2
-        )  # culprit
+        turned = [even * cos - odd * sin, even * sin + odd * cos]  # culprit
+        return torch.stack(turned, -1).flatten(-2)
 
     def forward(self, x):
         q, k, v = (F.linear(x, w).unflatten(2, (HEADS, WIDTH)) for w in (self.wq, self.wk, self.wv))

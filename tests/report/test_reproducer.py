@@ -397,7 +397,7 @@ def test_a_tolerance_script_runs_both_sides(capfd, monkeypatch):
     ("program", "message"),
     [
         (lambda side: torch.ones(3).exp(), "the traces match"),
-        (lambda side: torch.ones(3 + side).exp(), r"\(structure\).*Make both sides run the same"),
+        (lambda side: torch.ones(3 + side).exp(), r"\(structure\).*Check this line"),
         (lambda side: (torch.manual_seed(side), torch.rand(9).exp()), r"\(random\).*--sync-rng"),
     ],
 )

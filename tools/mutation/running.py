@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+import opdiff
+
 DIFFERS_OVER = 1e-5
 EQUIVALENT_UNDER = 1e-12
 # Next to the largest result, one this small is float64's rounding of an exact zero.
@@ -32,8 +34,8 @@ def loaded(computation, source):
             linecache.cache.pop(str(path), None)
 
 
-def run(module, side, dtype, recording=None):
-    """The tensors that a plain call of `library` or `by_hand` returns."""
+def run(module, side, dtype, recording=None, *, named=False):
+    """The tensors that a call of `library` or `by_hand` returns. opdiff is told if `named`."""
     # Mutants broadcast by mistake and read gradients that do not exist, and torch says so.
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
@@ -43,7 +45,9 @@ def run(module, side, dtype, recording=None):
         torch.manual_seed(1)
         with recording() if recording else contextlib.nullcontext():
             returned = getattr(module, side)(*args)
-    return _tensors(returned)
+            if named:
+                opdiff.result("return", _tensors(returned))
+    return [tensor.detach() for tensor in _tensors(returned)]
 
 
 def _tensors(value):
@@ -51,7 +55,7 @@ def _tensors(value):
         return [tensor for item in value for tensor in _tensors(item)]
     if not isinstance(value, torch.Tensor | None):  # no trace can show a number that Python made
         raise TypeError(f"a result is a {type(value).__name__}")
-    return [] if value is None else [value.detach()]
+    return [] if value is None else [value]
 
 
 def gap(expected, actual):

@@ -120,19 +120,19 @@ def sample(computation, count, seed):
     return cases
 
 
-def score(computation, cases, settings, *, show=False):
+def score(computation, cases, settings, *, named=True, show=False):
     """An outcome for each compared case in each setting. `show` keeps the reports' text."""
     outcomes = []
-    with _recorder(computation, source_of(computation)) as reference:
+    with _recorder(computation, source_of(computation), named) as reference:
         for case in cases:
             if case.is_compared:
-                with _recorder(computation, case.source) as candidate:
+                with _recorder(computation, case.source, named) as candidate:
                     outcomes += [_compare(case, s, reference, candidate, show) for s in settings]
     return outcomes
 
 
 @contextlib.contextmanager
-def _recorder(computation, source):
+def _recorder(computation, source, named):
     """A function that records a side in a dtype once. The traces are deleted on leaving."""
     with tempfile.TemporaryDirectory() as folder, running.loaded(computation, source) as module:
 
@@ -140,7 +140,7 @@ def _recorder(computation, source):
         def record(side, dtype):
             path = Path(folder) / f"{side}-{dtype}.h5"
             recording = functools.partial(opdiff.record, path, overwrite=True)
-            return Recorded(path, running.run(module, side, dtype, recording))
+            return Recorded(path, running.run(module, side, dtype, recording, named=named))
 
         yield record
 
@@ -162,7 +162,9 @@ def _compare(case, name, record_reference, record_candidate, show):
 
 
 def _names_line(report, mutant):
-    source = report.culprit and report.culprit.source
-    if not (source and mutant):
+    """As the culprit's, or as its origin's."""
+    if not (report.culprit and mutant):
         return False
-    return (Path(source.file).stem, source.line) == (mutant.computation, mutant.line)
+    places = filter(None, [report.culprit, report.culprit.origin])
+    lines = {(Path(p.source.file).stem, p.source.line) for p in places if p.source}
+    return (mutant.computation, mutant.line) in lines

@@ -13,6 +13,7 @@ from opdiff._blame.compiled.calls import CompiledCalls
 from opdiff._blame.jumps import jump, overflow, unseen_write
 from opdiff._blame.kernels import wrong_kernel
 from opdiff._blame.ledger import Ledger
+from opdiff._blame.parting import sharpened
 from opdiff._blame.steering import Steered, lone_skip, steering
 from opdiff._blame.structure import Structure
 from opdiff._check.kernels import Checks, check_kernel, has_non_finite_input
@@ -67,6 +68,9 @@ class Rules:
                 self._at_result(mismatch)
         if self._lone_skip and not self.steered:
             self.steered = self._lone_skip
+        found = sharpened(self._links, self._pairing, self._ledger.findings)
+        known = set(map(id, self._ledger.findings))
+        self._ledger.findings = [f if id(f) in known else self.compiled.revise(f) for f in found]
 
     def _first_row(self) -> int:
         """Nothing before it can be a finding, or bear on one."""

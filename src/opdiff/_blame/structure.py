@@ -12,7 +12,7 @@ from opdiff._blame.jumps import changed_outside
 from opdiff._evidence.constants import argument_differences, same_data
 from opdiff._evidence.distances import described, distance, estimate_details, is_measurable
 from opdiff._evidence.metrics import Tolerance
-from opdiff._findings import SIDES, Finding, Metrics, Side
+from opdiff._findings import SIDES, Finding, Metrics, Place, Side
 from opdiff._findings.wording import number, op_list, other
 from opdiff._graph.graph import Route
 from opdiff._graph.versions import Inputs, inputs_of
@@ -27,6 +27,7 @@ from opdiff._thresholds import NOTICEABLE, RELATED
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import NONE
 
+IN_THE_END = "The results are"
 Stretch = dict[Side, list[Op]]
 
 
@@ -129,7 +130,7 @@ class Structure:
         if not ops[side] or (pair and _are_constants(ops) and _parts_by_itself(pair)):
             return None
         if all(ops.values()) and (
-            found := _called_otherwise(ops["reference"][0], ops["candidate"][0], metrics)
+            found := called_otherwise(ops["reference"][0], ops["candidate"][0], metrics)
         ):
             return found
         twins = self._pairing.twins
@@ -141,9 +142,9 @@ class Structure:
             return Finding.at(blind[1], blind[0], "tolerance", message, metrics=metrics)
         effect, details = self._effect(exits, side)
         message = f"{_contrast(side, ops[side], ops[other(side)])} {effect}".rstrip()
-        return Finding.at(
-            ops[side][0], side, "structure", message, metrics=metrics, details=details
-        )
+        extras: dict[str, Any] = {"metrics": metrics, "details": details}
+        extras["counterpart"] = next((Place.of(op, other(side)) for op in ops[other(side)]), None)
+        return Finding.at(ops[side][0], side, "structure", message, **extras)
 
     def _unreplayed(self, stretch: Stretch, twins: Twins) -> tuple[Side, Op] | None:
         """An op that is the first on its side to make numbers of its own, and has no reference."""
@@ -156,7 +157,7 @@ class Structure:
             gaps = (twins.apart((m.values[0][1], m.values[1][1])) for m in both)
             apart = next((gap for gap in gaps if gap < math.inf), None)
             extent = f"{number(apart)} apart" if apart else "not alike"
-            return f"The results are {extent} even in exact arithmetic.", {}
+            return f"{IN_THE_END} {extent} even in exact arithmetic.", {}
         if not (exits and (found := distance(*exits[0]))):
             return "", {}
         effect = f"What comes of that, the sides' tensors {described(*exits[0], found)}."
@@ -235,7 +236,7 @@ def _are_constants(stretch: Stretch) -> bool:
     return not any(is_inexact(value.dtype) for value in inputs)
 
 
-def _called_otherwise(reference: Op, candidate: Op, metrics: Metrics | None) -> Finding | None:
+def called_otherwise(reference: Op, candidate: Op, metrics: Metrics | None) -> Finding | None:
     """Where the first ops to part do one job, although they were not aligned."""
     if traits.canonical_name(reference) != traits.canonical_name(candidate):
         return None

@@ -37,13 +37,30 @@ class Metrics:
 
 
 @dataclass(frozen=True, slots=True)
+class Place:
+    """An op that bears on a finding. `index` is its position in the trace of `side`."""
+
+    op: str
+    side: Side
+    module: str
+    source: Frame | None
+    user_source: Frame | None
+    index: int
+
+    @classmethod
+    def of(cls, op: Op, side: Side) -> "Place":
+        return cls(op.name, side, op.module, op.source, op.user_source, op.index)
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
     """One independent reason why the runs differ.
 
     `index` is the op's position in the trace of `side`. `count` says how often the same finding
     recurs at this line, and `modules` where. `metrics` compares the two sides' outputs; `error`
     compares this side's with float64. `details` holds the facts in `message` as data. `call`
-    counts the model's calls from 0, where a step has several, as in generation.
+    counts the model's calls from 0, where a step has several, as in generation. `counterpart` is
+    what the other side did instead, and `origin` where the differing operand was made.
     """
 
     op: str
@@ -64,6 +81,8 @@ class Finding:
     modules: tuple[str, ...] = ()
     rank: int | None = None
     call: int | None = None
+    counterpart: Place | None = None
+    origin: Place | None = None
 
     @classmethod
     def at(cls, op: Op, side: Side, cause: Cause, message: str, **extras: Any) -> "Finding":

@@ -91,6 +91,7 @@ class _History:
     """The values of each storage, and which of them no op was given."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._trace = trace = graph.trace
         columns = trace.columns
         self._order = columns.values["storage"].argsort(kind="stable")
@@ -141,7 +142,9 @@ class _History:
 
     def parameter(self, gradient: Named) -> Value | None:
         if gradient.leaf_storage is not None:
-            return next(self.of(gradient.leaf_storage), None)
+            # One that was made inside the recording begins as `empty`, and is then initialised.
+            values = self.of(gradient.leaf_storage)
+            return next(filter(self._graph.is_consumed, values), None)
         found = self._labelled.get((gradient.parameter, gradient.value.shape), {})
         return next(iter(found.values())) if len(found) == 1 else None
 

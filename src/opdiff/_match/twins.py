@@ -79,7 +79,7 @@ class Twins:
         asked = [(side, result.value) for side in SIDES for result in wanted[side]]
         for side, value in (*asked, *(v for values in self.obligations for v in on_sides(values))):
             self._due[side, value.writer].append(value)
-        twins = self._new_twins()
+        twins = self.fresh()
         for side, op in self._play(twins):
             for value in self._due.get((side, op.index if op else None), ()):
                 self._seen[value] = _look(twins[side], value, scales.get(value, 1.0))
@@ -158,7 +158,7 @@ class Twins:
     @functools.cached_property
     def _probed(self) -> dict[Value, float]:
         """How far each value moves when the recorded numbers that its twin rests on are shaken."""
-        twins, found = self._new_twins(is_shaken=True), {}
+        twins, found = self.fresh(is_shaken=True), {}
         for side, op in self._play(twins):
             for value in self._due.get((side, op.index if op else None), ()):
                 shaken = fingerprint(numbers_of(twins[side].read(value)))
@@ -207,7 +207,7 @@ class Twins:
                 obligations += pair.outputs
         return obligations
 
-    def _new_twins(self, *, is_shaken: bool = False) -> dict[Side, Twin]:
+    def fresh(self, *, is_shaken: bool = False) -> dict[Side, Twin]:
         return {
             side: Twin(
                 graph, self._starts[side], keeps_choices=self._keeps_choices, is_shaken=is_shaken
@@ -240,7 +240,7 @@ class Twins:
 
         One without a counterpart of its shape is looked for by a sample of its elements.
         """
-        graphs, twins = self._links.graphs, self._new_twins()
+        graphs, twins = self._links.graphs, self.fresh()
         sought = {side: _Sought(self._samples[side]) for side in SIDES}
         features = {
             side: np.full((len(self._samples[side]), ORDERED + 2), math.nan) for side in SIDES

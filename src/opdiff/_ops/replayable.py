@@ -6,7 +6,7 @@ Beside these lists, aten ops that torch itself tags as pointwise or as reduction
 from opdiff._ops.tables import MOVES, names
 
 # Select, copy or compare without arithmetic: the result is exact in any dtype.
-EXACT = (MOVES - names("_pin_memory _copy_from prims.device_put")) | names("""
+REARRANGEMENTS = (MOVES - names("_pin_memory _copy_from prims.device_put")) | names("""
     cat stack concat _chunk_cat repeat repeat_interleave tile roll flip rot90 tril triu block_diag
     diag_embed embedding gather take index index_select masked_select where masked_fill
     masked_scatter masked_scatter_backward index_copy index_fill select_scatter slice_scatter
@@ -16,7 +16,10 @@ EXACT = (MOVES - names("_pin_memory _copy_from prims.device_put")) | names("""
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d alias_copy diagonal_copy expand_copy narrow_copy permute_copy
     split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy
-    view_copy zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full
+    view_copy
+""")
+EXACT = REARRANGEMENTS | names("""
+    zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full
     scalar_tensor fill zero tril_indices triu_indices one_hot
     relu threshold threshold_backward hardtanh hardtanh_backward hardshrink hardshrink_backward
     softshrink_backward clamp clamp_min clamp_max maximum minimum fmax fmin neg sign signbit

@@ -29,9 +29,21 @@ _BY_SYMPTOM = {
 }
 
 
+_BY_RELATION = {
+    "factor": "Look for a scale that one side leaves out or applies twice, or a sum for a mean.",
+    "offset": "Look for a constant term that one side leaves out or adds twice.",
+    "transposed": "Look for a transpose that one side leaves out.",
+    "shifted": "Look for an index or a slice that is off by one.",
+    "permuted": "Look for a reshape, a split or a concatenation that assumes another layout.",
+    "result": "Check this line and what it is given against the other side's code.",
+}
+
+
 def remedy(finding: Finding) -> str:
     if finding.cause == "precision":
         return _BY_SYMPTOM[finding.details["how"]]
+    if finding.cause == "structure" and (known := _BY_RELATION.keys() & finding.details):
+        return next(text for name, text in _BY_RELATION.items() if name in known)
     if "uninitialised" in finding.details:
         return "Fill this tensor, as torch.zeros does, or write all of it before it is read."
     if "removed_cast" in finding.details:

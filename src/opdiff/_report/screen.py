@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opdiff._findings import Drift, Finding, Outcome
+from opdiff._findings import Drift, Finding, Outcome, Place
 from opdiff._findings.wording import number, percent
 from opdiff._printable import printable
 from opdiff._report import compiled, sentences
@@ -46,11 +46,18 @@ def _line(frame: Frame) -> str:
 
 
 def _place(finding: Finding) -> list[str]:
-    module = f"  in {finding.module}" if finding.module else ""
-    lines = ["  " + printable(f"{finding.op}{module}")]
-    lines.append("  " + (_line(finding.source) if finding.source else "(no line outside torch)"))
-    if finding.user_source:
-        lines.append(f"  called from {_line(finding.user_source)}")
+    lines = _op_at(finding, "")
+    for title, place in sentences.places(finding):
+        lines += ["", *_op_at(place, f"{title}: ")]
+    return lines
+
+
+def _op_at(place: Finding | Place, title: str) -> list[str]:
+    module = f"  in {place.module}" if place.module else ""
+    lines = ["  " + printable(f"{title}{place.op}{module}")]
+    lines.append("  " + (_line(place.source) if place.source else "(no line outside torch)"))
+    if place.user_source:
+        lines.append(f"  called from {_line(place.user_source)}")
     return lines
 
 

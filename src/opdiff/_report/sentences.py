@@ -13,6 +13,7 @@ from opdiff._findings import (
     Finding,
     Metrics,
     Outcome,
+    Place,
     ResultGap,
     Side,
     Token,
@@ -106,6 +107,15 @@ def results(outcome: Outcome) -> str:
 
 def whose(finding: Finding) -> str:
     return finding.side if finding.rank is None else f"{finding.side}, rank {finding.rank}"
+
+
+def places(finding: Finding) -> list[tuple[str, Place]]:
+    """The other lines to read, each with its title."""
+    counterpart, origin = finding.counterpart, finding.origin
+    found = [(f"Instead, on the {counterpart.side}", counterpart)] if counterpart else []
+    if counterpart and (counterpart.op, counterpart.source) == (finding.op, finding.source):
+        found = []
+    return found + ([("Its operand comes from", origin)] if origin else [])
 
 
 def explanation(finding: Finding) -> list[str]:

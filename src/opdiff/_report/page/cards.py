@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from opdiff._check.replay import plain_torch
 from opdiff._errors import OpdiffError
-from opdiff._findings import Finding, Side
+from opdiff._findings import Finding, Place, Side
 from opdiff._ops.numbers import dtype_name
 from opdiff._printable import printable
 from opdiff._report.page.evidence import evidence_for
 from opdiff._report.page.histogram import Histogram, histogram
 from opdiff._report.parts import Part
-from opdiff._report.sentences import Context
+from opdiff._report.sentences import Context, places
 from opdiff._trace import Frame, Trace
 from opdiff._trace.schema import Table
 
@@ -44,6 +44,7 @@ class Card:
     partner: int | None = None  # the other side's op in that row
     stack: Sequence[Frame] = ()
     excerpts: Sequence[Excerpt] = ()
+    places: Sequence[tuple[str, Place, Sequence[Excerpt]]] = ()  # its counterpart and its origin
     figure: Figure | str = "its trace could not be read when this page was written"
 
 
@@ -56,13 +57,17 @@ def fill(cards: Sequence[Card], part: Part, context: Context) -> None:
             outline = part.outlines[finding.side]
             card.stack = outline.stack(int(outline.tables["ops"]["site"][finding.index]))
             card.excerpts = list(excerpts(finding, known[finding.side]))
+            card.places = [
+                (title, place, list(excerpts(place, known.get(place.side, {}))))
+                for title, place in places(finding)
+            ]
             card.figure = f"only the first {_PICTURES} findings get one"
             if card.number < _PICTURES:
                 card.figure = _figure(finding, traces, card.partner, context)
 
 
 def excerpts(
-    finding: Finding, known: Mapping[tuple[str, int], tuple[int, list[str]]]
+    finding: Finding | Place, known: Mapping[tuple[str, int], tuple[int, list[str]]]
 ) -> Iterator[Excerpt]:
     """A golden or an older trace has only the line itself."""
     for frame in filter(None, (finding.source, finding.user_source)):
