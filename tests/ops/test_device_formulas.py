@@ -247,6 +247,48 @@ def test_npu_adamw(amsgrad):
         assert_close(var, weight)
 
 
+def heads_by_hand(qkv, bias, heads):
+    batch, length, _ = qkv.shape
+    query, key, value = (
+        (part + own).view(batch, length, heads, -1).transpose(1, 2)
+        for part, own in zip(qkv.chunk(3, -1), bias.chunk(3), strict=True)
+    )
+    return query / query.shape[-1] ** 0.5, key, value
+
+
+def packed_qkv(dtype):
+    torch.manual_seed(0)
+    return torch.randn(2, 5, 120).to(dtype), torch.randn(120).to(dtype), 2
+
+
+def test_qkv_split():
+    arguments = packed_qkv(torch.float64)
+    found = FORMULAS["aten._transform_bias_rescale_qkv"](*arguments)
+    assert_close(found, heads_by_hand(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_qkv_split_is_checked_and_matches_plain_ops(dtype):
+    fused, arguments = torch._transform_bias_rescale_qkv, packed_qkv(dtype)
+    assert_match(opdiff.check(trace_of(fused, *arguments)))
+    assert_match(opdiff.diff(fused, heads_by_hand, *arguments))
+
+
+@pytest.mark.parametrize(("dtype", "by"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_fault_in_qkv_split_is_a_kernel(dtype, by):
+    fault = planted("_transform_bias_rescale_qkv", scaled(by))
+    trace = trace_of(torch._transform_bias_rescale_qkv, *packed_qkv(dtype), fault=fault)
+    assert blamed(opdiff.check(trace)) == ("aten._transform_bias_rescale_qkv", "kernel")
+
+
+def test_qkv_split_differs_from_plain_ops_with_another_bias():
+    def wrong(qkv, bias, heads):
+        return heads_by_hand(qkv, bias.flip(0), heads)
+
+    report = opdiff.diff(torch._transform_bias_rescale_qkv, wrong, *packed_qkv(torch.float32))
+    assert blamed(report)[1] == "structure"
+
+
 def test_small_trace_cannot_ask_for_a_huge_replay():
     def program():
         x = torch.ones(1, 1, 4, 2)

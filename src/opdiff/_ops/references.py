@@ -57,6 +57,11 @@ def _log_sigmoid_backward(grad_output: Tensor, self: Tensor, **_: Any) -> Tensor
     return grad_output * torch.sigmoid(-self)
 
 
+def _split_qkv(qkv: Tensor, qkv_bias: Tensor, num_heads: int, **_: Any) -> tuple[Tensor, ...]:
+    query, key, value = (qkv + qkv_bias).unflatten(-1, (3, num_heads, -1)).permute(2, 0, 3, 1, 4)
+    return query * query.shape[-1] ** -0.5, key, value
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     **attention.FORMULAS,
     **dropout.FORMULAS,
@@ -66,5 +71,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **optimizers.FORMULAS,
     "aten.mkldnn_rnn_layer": _lstm_layer,
     "aten.mkldnn_rnn_layer_backward": _lstm_layer_backward,
+    "aten._transform_bias_rescale_qkv": _split_qkv,
     "aten.log_sigmoid_backward": _log_sigmoid_backward,
 }

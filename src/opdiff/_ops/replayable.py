@@ -82,6 +82,7 @@ ELEMENTWISE = names("""
     native_dropout native_dropout_backward npu._npu_dropout npu.npu_dropout_backward
     npu.npu_fast_gelu npu.npu_fast_gelu_backward npu.npu_gelu npu.npu_gelu_backward npu.npu_swiglu
     npu.npu_swiglu_backward npu.npu_rotary_mul npu.npu_rotary_mul_backward npu.npu_apply_adam_w
+    _transform_bias_rescale_qkv
 """)
 
 ARITHMETIC = (
