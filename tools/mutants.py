@@ -7,8 +7,8 @@
 
 Whether a mutant differs is decided in float64, without opdiff. The reference is the `same` code
 unchanged, or the `other` implementation, from a library. Both sides run in `fp32` or in `bf16`, or
-`mixed`: a float32 reference and a bfloat16 candidate. What each side returns is named as its results,
-as `opdiff diff` does. With `--traces`, opdiff has to work the results out.
+`mixed`: a float32 reference and a bfloat16 candidate. What each side returns is named as its
+results, as `opdiff diff` does. With `--traces`, opdiff has to work the results out.
 
 Exits 1 on a false match, an alarm on an unchanged pair or a crash, or if 1% or more of the
 verdicts on differing mutants are inconclusive.

@@ -51,7 +51,14 @@ ENDINGS = {
     "a reduction more": (hidden, lambda: hidden().sum()),
     "transposed": (hidden, lambda: hidden().t()),
     "one of two transposed": (lambda: (X.sin(), hidden()), lambda: (X.sin(), hidden().t())),
-    "only a summary": (hidden, lambda: hidden().abs().max().item()),
+    "a mean that cancels": (
+        lambda: F.layer_norm(X, [12]).mean().item(),
+        lambda: (X - X.mean(-1, True)).mean().item(),
+    ),
+    "beside a fill": (
+        lambda: hidden().masked_fill(X > 1, -1e9),
+        lambda: hidden().sin().masked_fill(X > 1, -1e9),
+    ),
     "another slice": (lambda: hidden()[1:], lambda: hidden()[:-1]),
     "a row fewer": (hidden, lambda: hidden()[1:]),
     "rows reversed": (hidden, lambda: hidden().flip(0)),
@@ -94,6 +101,11 @@ SAME = {
     "rows in a buffer": (hidden, filled),
     "through a file": (hidden, through_a_file),
     "logged": (lambda: mlp()(X), lambda: mlp()(X).abs().max().item()),
+    "a summary logged": (hidden, lambda: hidden().abs().max().item()),
+    "only laid out": (
+        lambda: X.repeat_interleave(2, 0),
+        lambda: X[:, None].expand(-1, 2, -1).reshape(16, 12),
+    ),
     "a row looked at": (lambda: mlp()(X), lambda: mlp()(X)[0].tolist()),
     "flattened": (hidden, lambda: hidden().flatten()),
     "other order of results": (lambda: (X.sin(), X.cos()), lambda: (X.cos(), X.sin())),
@@ -405,3 +417,31 @@ def test_a_gradient_that_backward_computes_and_drops_does_not_stand_in_for_the_r
         Double.apply(X.clone().requires_grad_(), is_right).sin().sum().backward()
 
     diverges(compare_runs(program, True, False))
+
+
+def test_integers_that_float32_cannot_hold_are_a_finding():
+    seconds = 1_700_000_000 + torch.arange(0, 3200, 100)
+    assert (
+        diverges(compare(lambda: seconds // 60, lambda: (seconds / 60).long())).cause == "precision"
+    )
+
+
+def test_data_that_goes_through_numpy_after_a_rewrite_is_the_same_data():
+    def onward(y):
+        return torch.from_numpy(y.float().numpy().cumsum(-1)).tanh()
+
+    x = X.bfloat16()
+    assert_match(compare(lambda: onward(F.silu(x)), lambda: onward(x * x.sigmoid())))
+    diverges(compare(lambda: onward(F.silu(x)), lambda: onward(x * (1.01 * x).sigmoid())))
+
+
+@pytest.mark.parametrize("level", ["full", "sketch"])
+def test_data_may_change_places_in_a_sum_but_not_in_a_difference(level):
+    def verdict(function):
+        a, b = torch.randn(2, 40, 12)
+        for path, operands in (("a.h5", (a, b)), ("b.h5", (b.bfloat16(), a.bfloat16()))):
+            with opdiff.record(path, level, overwrite=True):
+                function(*operands).tanh()
+        return opdiff.compare("a.h5", "b.h5").verdict
+
+    assert (verdict(torch.add), verdict(torch.sub)) == ("match", "diverged")

@@ -108,6 +108,7 @@ WRAPPERS = {
     "nested": lambda y: {"a": [X, (None, "text", y)]},
     "dataclass": lambda y: Output(X, {"deep": [[[[[[[[y]]]]]]]]}),
     "registered class": lambda y: collections.deque([y]),
+    "object": lambda y: (X.exp(), torch.distributions.Normal(y, 1.0)),
     "number": lambda y: (X.exp(), y.sum().item()),
     "array": lambda y: (X.exp(), y.numpy()),
     "read later": lambda y: (y, y.square().mean()),
@@ -142,6 +143,65 @@ def test_numbers_that_python_made_are_compared_too():
     opdiff.assert_same(lambda: (X.sin(), 3, 0.5), lambda: (X.sin(), 3, 0.5))
     culprit_of(opdiff.diff(lambda: (X.sin(), 3), lambda: (X.sin(), 4)))
     culprit_of(opdiff.diff(lambda: (X.sin(), 0.5), lambda: (X.sin(), 0.51)))
+    report = opdiff.diff(lambda: (X.sin(), "cat"), lambda: (X.sin(), "dog"))
+    assert "No recorded op made it" in culprit_of(report).message
+    x = X.bfloat16()
+    opdiff.assert_same(
+        lambda: x.exp().mean().item(), lambda: sum(r.exp().mean().item() for r in x) / 6
+    )
+
+
+def test_what_cannot_be_compared_is_said():
+    report = opdiff.diff(lambda: (X.sin(), {1}), lambda: (X.sin(), {1}))
+    assert "`return[1]` is a set with no tensor in it" in words(report)
+
+
+def test_empty_results_and_a_reference_in_numpy_match():
+    opdiff.assert_same(lambda x: x * 2, lambda x: x + x, X[:0])
+    opdiff.assert_same(torch.tanh, lambda x: np.tanh(x.numpy()), X)
+    culprit_of(opdiff.diff(lambda x: x * 2, lambda x: (x + x)[:, 1:], X[:0]))
+
+
+def test_functions_that_return_nothing_are_judged_by_what_they_do_to_their_arguments():
+    def in_place(x):
+        x.clamp_(min=0)
+
+    def forgetful(x):
+        x.clamp(min=0)
+
+    def by_relu(x):
+        x.relu_()
+
+    opdiff.assert_same(in_place, by_relu, X)
+    culprit_of(opdiff.diff(in_place, forgetful, X))
+
+
+def test_a_fused_bias_whose_gradient_is_partly_zero_pairs_with_its_pieces():
+    attention = nn.MultiheadAttention(8, 1)
+    weights, biases = (
+        [piece.detach().clone().requires_grad_() for piece in fused.chunk(3)]
+        for fused in (attention.in_proj_weight, attention.in_proj_bias.data.normal_())
+    )
+
+    def port(x, scale):
+        q, k, v = (F.linear(x, *each) for each in zip(weights, biases, strict=True))
+        scores = q @ k.T * scale
+        return attention.out_proj(scores.softmax(-1) @ v)
+
+    def original(x, _scale):
+        return attention(x, x, x)[0]
+
+    opdiff.Comparison(backward=True).assert_same(original, port, X, 8**-0.5)
+    found = culprit_of(opdiff.Comparison(backward=True).diff(original, port, X, 0.3))
+    assert found.source.line == line_of(port, "scores =")
+
+
+def test_an_option_given_to_the_callables_is_pointed_out():
+    with pytest.raises(TypeError) as raised:
+        opdiff.assert_same(lambda x: x, lambda x: x, X, rtol=1e-3)
+    assert "opdiff.Comparison(rtol=" in raised.value.__notes__[0]
+    with pytest.raises(opdiff.OpdiffError, match=r"use opdiff\.diff"):
+        opdiff.compare(X, X)
 
 
 def test_what_is_not_returned_plays_no_part():
@@ -149,7 +209,7 @@ def test_what_is_not_returned_plays_no_part():
 
 
 def test_a_function_that_returns_nothing_against_one_that_does_is_an_error():
-    with pytest.raises(opdiff.OpdiffError, match="reference returns tensors, and the candidate no"):
+    with pytest.raises(opdiff.OpdiffError, match="reference returns something, and the cand"):
         opdiff.diff(X.sin, lambda: (X.sin(), None)[1])
 
 
@@ -226,8 +286,8 @@ def test_result_does_nothing_outside_a_recording_or_in_compiled_code():
         opdiff.result(X, "logits")
 
 
-def scores(rows, temperature=1.0):
-    for part in X.split(rows):
+def scores(rows, temperature=1.0, shift=0):
+    for part in X.roll(shift, 0).split(rows):
         opdiff.result("logprobs", (part @ W / temperature).log_softmax(-1))
         part.exp()
 
@@ -237,6 +297,8 @@ def test_a_name_given_once_pairs_with_the_same_name_given_for_each_piece(toleran
     whole = trace_of(scores, 6)
     assert_match(opdiff.compare(whole, trace_of(scores, 2), **tolerance))
     culprit_of(opdiff.compare(whole, trace_of(scores, 2, 0.9), **tolerance))
+    culprit_of(opdiff.compare(whole, trace_of(scores, 1, 1.0, 1), **tolerance))
+    assert_match(opdiff.compare(trace_of(scores, 3), trace_of(scores, 2), **tolerance))
     fewer = trace_of(lambda: opdiff.result("logprobs", (X[:4] @ W).log_softmax(-1)))
     culprit_of(opdiff.compare(trace_of(scores, 2), fewer, **tolerance))
 

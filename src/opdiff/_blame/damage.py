@@ -26,10 +26,13 @@ from opdiff._thresholds import RUINED
 def damage(result: ResultPair, got: Tensor, want: Tensor) -> float:
     """The relative distance: of the worst row for an output, of the whole tensor for the rest.
 
-    For a weight it is that of the updates, which may be lost while the weight stays close.
+    For a weight it is that of the updates, which may be lost while the weight stays close. For
+    integers it is the share that differs.
     """
     if got.shape != want.shape:
         return math.inf
+    if not is_inexact(got.dtype):
+        return float((as_comparable(got) != as_comparable(want)).double().mean())
     if result.kind == "weight" and result.start and result.start.shape == got.shape:
         got, want = (as_float64(tensor) - result.start.peek() for tensor in (got, want))
     lengths, dim = [], 1 if result.kind in ("output", "tensor") else None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from opdiff._findings import Finding
+from opdiff._findings import OF_THE_PROGRAM, Finding
 
 
 def is_weak(finding: Finding) -> bool:
@@ -44,7 +44,7 @@ def in_order(
     groups: dict[Hashable, list[Finding]] = {}
     forward_lines = set()
     for finding in sorted(findings, key=position):
-        if finding.cause in ("argument", "structure", "input"):
+        if finding.cause in OF_THE_PROGRAM:
             line = finding.source, finding.module
             if finding.phase == "backward" and line in forward_lines:
                 continue  # the backward of an op that is already named

@@ -11,6 +11,7 @@ from opdiff._blame.relations import relation, whereabouts
 from opdiff._blame.structure import IN_THE_END, called_otherwise
 from opdiff._findings import Finding, Place, Side
 from opdiff._findings.wording import number, other
+from opdiff._graph.results import Result
 from opdiff._match.links import Links
 from opdiff._match.pairing import Pairing
 from opdiff._match.parting import Parting, only_moves, parting_behind
@@ -26,7 +27,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
     if (parting := parting_behind(links, pairing.twins, (a.value, b.value))) is None:
         return findings
     found = first if _is_an_edit(links, first) else _best(links, parting, first)
-    effect, details = _effect(parting, b.name, pairing.twins.apart((a.value, b.value)))
+    effect, details = _effect(parting, b, pairing.twins.apart((a.value, b.value)))
     message = f"{found.message.partition(IN_THE_END)[0].rstrip()} {effect}"
     found = dataclasses.replace(found, message=message, details={**found.details, **details})
     echoes = [f for f in findings if f is first or _is_about_ops(links, f)]
@@ -36,7 +37,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
 def _is_about_ops(links: Links, finding: Finding) -> bool:
     """And not about a draw, or about a result that only one side has."""
     op = links.graphs[finding.side].trace[finding.index]
-    is_lone = finding.details.keys() & {"lost", "parameters"}
+    is_lone = finding.details.keys() & {"lost", "parameters", "outside_torch"}
     return finding.cause == "structure" and not is_lone and op.rng is None
 
 
@@ -76,14 +77,17 @@ def _best(links: Links, parting: Parting, first: Finding) -> Finding:
     return dataclasses.replace(found, counterpart=Place.of(rival, other(side)) if rival else None)
 
 
-def _effect(parting: Parting, name: str, apart: float) -> tuple[str, dict[str, Any]]:
+def _effect(parting: Parting, result: Result, apart: float) -> tuple[str, dict[str, Any]]:
     how, details = relation(*parting.results)
-    a, b = parting.results
+    (a, b), name, is_read = parting.results, result.name, result.is_read
     if how:
         text = f"In exact arithmetic, the candidate's `{name}` is {how}."
     elif a.shape != b.shape:
-        text = f"`{name}` has shape {list(b.shape)} on the candidate, but {list(a.shape)} on the reference."
+        shapes = f"{list(b.shape)} on the candidate, but {list(a.shape)} on the reference"
+        text = f"`{name}` has shape {shapes}."
     else:
         text = f"Even in exact arithmetic, `{name}` is {number(apart)} apart on the two sides."
+    if is_read:
+        text += " opdiff does not see what Python does with that number."
     where = "" if parting.wrong is None else whereabouts(parting.wrong)
     return f"{text} {where}".rstrip(), {"result": name, **details}

@@ -37,7 +37,7 @@ def relation(reference: Tensor, candidate: Tensor) -> tuple[str, dict[str, Any]]
         left, right = a.narrow(dim, int(by < 0), kept), b.narrow(dim, int(by > 0), kept)
         if kept > 1 and float((left - right).norm()) <= slack:
             return f"the reference's shifted by {by} along dimension {dim}", {"shifted": [dim, by]}
-    if a.numel() == b.numel():
+    if a.numel() == b.numel() and float((a.flatten() - b.flatten()).norm()) > slack:
         left, right = (each.reshape(-1).sort().values for each in (a, b))
         if float((left - right).norm()) <= slack:
             return "the reference's numbers in another order", {"permuted": True}

@@ -19,7 +19,7 @@ from opdiff._blame.structure import Structure
 from opdiff._check.kernels import Checks, check_kernel, has_non_finite_input
 from opdiff._evidence.distances import distance, is_close
 from opdiff._evidence.metrics import Tolerance
-from opdiff._findings import SIDES, Finding, Side
+from opdiff._findings import OF_THE_PROGRAM, SIDES, Finding, Side
 from opdiff._graph.versions import Inputs, Taint, inputs_of
 from opdiff._match.jumps import Excess
 from opdiff._match.leftovers import Mismatch
@@ -55,7 +55,12 @@ class Rules:
         self._lone_skip = lone_skip(links.graphs)
         self._reported_data: set[Version] = set()
         self._has_drawn = False
-        lone = [m for m in pairing.mismatches if _is_lone_gradient(m)]
+        # Gradients that are laid out otherwise find no partner once the forward passes differ.
+        differing = (m.results["candidate"] for m in pairing.mismatches if len(m.results) == 2)
+        is_forward = any(
+            result.kind in ("output", "tensor") and not result.step for result in differing
+        )
+        lone = [m for m in pairing.mismatches if _is_lone_gradient(m) and not is_forward]
         self._lone_gradients = {(side, value.writer): m for m in lone for side, value in m.values}
 
     def apply(self, progress: Callable[[int], None]) -> None:
@@ -78,7 +83,7 @@ class Rules:
         is_marked = np.zeros(len(rows), bool)
         for side, column in zip(SIDES, (rows.reference, rows.candidate), strict=True):
             trace = self._graphs[side].trace
-            marks = links.marks[side] & ~np.uint8(Mark.FLIP)
+            marks = links.marks[side] & ~np.uint16(Mark.FLIP)
             is_odd = (marks > 0) | (self._checks[side].scores > 1)
             is_odd |= trace.columns.ops["kind"] == KINDS.index("compiled")
             is_odd |= self._graphs[side].has_gaps & ~links.linked[side]
@@ -242,7 +247,7 @@ class Rules:
         else:
             found = self._structure.at_result(mismatch)
         is_echo = found.cause == "structure" and any(
-            f.cause in ("structure", "argument", "input") for f in self._ledger.findings
+            f.cause in OF_THE_PROGRAM for f in self._ledger.findings
         )
         if not is_echo:
             self._report_program(found, ops)

@@ -24,7 +24,8 @@ from opdiff._match.twins import Twins
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact
 from opdiff._thresholds import NOTICEABLE, RELATED
-from opdiff._trace import Op, Value
+from opdiff._trace import Op, Trace, Value
+from opdiff._trace.model import NAMED
 from opdiff._trace.schema import NONE
 
 IN_THE_END = "The results are"
@@ -83,8 +84,10 @@ class Structure:
         side, result = next(reversed(mismatch.results.items()))
         last = self._graphs[side].maker(result.value)
         if mismatch.why != "differs":
-            return _lone(mismatch, stretch[side], last)
+            return _lone(mismatch, stretch[side], last, self._graphs[other(side)].trace)
         values = mismatch.results["reference"].value, result.value
+        if result.is_named and not any(v.writer is not None or v.label for v in values):
+            return _made_in_python(result.name, values, last)
         found = self._in_stretch(stretch, [values], None)
         if found := found or self._without_arithmetic([values], None, last):
             return found
@@ -299,14 +302,23 @@ def _differing_weights(stretch: Stretch) -> tuple[Op, ValuePair] | None:
     return None
 
 
-def _lone(mismatch: Mismatch, ops: list[Op], last: Op) -> Finding:
+def _made_in_python(name: str, values: ValuePair, last: Op) -> Finding:
+    a, b = (v.peek().tolist() if v.numel == 1 and not v.skipped else None for v in values)
+    facts = "differs" if None in (a, b) else f"is {b} on the candidate, but {a} on the reference"
+    message = f"`{name}` {facts}. No recorded op made it: return a tensor to see where they part."
+    return Finding.at(last, "candidate", "structure", message, details={"outside_torch": True})
+
+
+def _lone(mismatch: Mismatch, ops: list[Op], last: Op, theirs: Trace) -> Finding:
     ((side, result),) = mismatch.results.items()
     tail = [op for op in ops if traits.role(op) == "compute"] or [last]
     where = f" at {last.source}" if last.source != tail[0].source else ""
     ending, runs = f"the {result.value} that it ends with{where}", op_list(tail)
     if mismatch.why == "unnamed":
+        names = list(dict.fromkeys(f"`{r.name}`" for r in theirs.results if r.root == NAMED))
         message = (
-            f"The {side} gives `{result.name}` ({result.value}), and the {other(side)} does not."
+            f"The {side} gives `{result.name}` ({result.value}), and the {other(side)} does not. "
+            f"It gives {', '.join(names[:4])}{' and more' * (len(names) > 4)}."
         )
         return Finding.at(last, side, "structure", message, details={"lost": True})
     if mismatch.why == "repeated":

@@ -1,6 +1,7 @@
 """Names the tensors inside a model's arguments or output, as in `output.logits`."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,3 +39,13 @@ def pytree_leaves(name: str, item: Any) -> Iterator[tuple[str, Any]]:
             yield from pytree_leaves(path, list(node.flatten_fn(leaf)[0]))
         else:
             yield path, leaf
+
+
+def held_tensors(name: str, item: Any, depth: int = 3) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of any other object, such as a module, a cache or a distribution."""
+    if isinstance(item, torch.nn.Module):
+        yield from named_tensors(name, item.state_dict(keep_vars=True))
+    elif depth and not (callable(item) or inspect.ismodule(item)):
+        for path, leaf in named_leaves(name, getattr(item, "__dict__", {}), 3):
+            is_tensor = isinstance(leaf, torch.Tensor)
+            yield from [(path, leaf)] if is_tensor else held_tensors(path, leaf, depth - 1)

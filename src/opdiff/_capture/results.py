@@ -1,6 +1,7 @@
 """`opdiff.result`."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opdiff._capture.mode import active_mode, is_tracing
-from opdiff._capture.naming import pytree_leaves
+from opdiff._capture.naming import held_tensors, pytree_leaves
 from opdiff._errors import OpdiffError
 from opdiff._trace.model import NAMED
 
@@ -32,20 +33,25 @@ def result(name: str, tensors: Any) -> None:
         raise OpdiffError(f'result takes a name first, as in result("logits", x), not {kind}.')
     if is_tracing() or (mode := active_mode()) is None:
         return
-    leaves = ((path, _as_tensor(leaf)) for path, leaf in pytree_leaves(name, tensors))
-    found = [(path, tensor) for path, tensor in leaves if tensor is not None]
     if not mode.recorder.has_run(mode.thread):
         torch.empty(0)  # a result has its place in the trace from the op before it
-    for path, tensor in found:
-        mode.recorder.distributed.add_results(path, NAMED, tensor, mode.thread)
+    for path, leaf in pytree_leaves(name, tensors):
+        with _disable_current_modes():
+            found = list(_tensors_of(path, leaf))
+        if not found and leaf is not None:
+            text = f"`{path}` is a {type(leaf).__name__} with no tensor in it, and was not compared"
+            mode.recorder.note("remark", {"text": text})
+        for each in found:
+            mode.recorder.distributed.add_results(each[0], NAMED, each[1], mode.thread)
 
 
-def _as_tensor(leaf: Any) -> torch.Tensor | None:
+def _tensors_of(name: str, leaf: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(leaf, str):
+        leaf = np.frombuffer(leaf.encode(errors="surrogatepass"), np.uint8)
+    is_numeric = isinstance(leaf, numbers.Number | np.ndarray | np.generic)
     if isinstance(leaf, torch.Tensor):
-        return leaf
-    if not isinstance(leaf, numbers.Number | np.ndarray | np.generic):
-        return None
-    if (array := np.array(leaf)).dtype.kind not in "biufc":
-        return None
-    with _disable_current_modes():
-        return torch.from_numpy(array)
+        yield name, leaf
+    elif is_numeric and (array := np.array(leaf)).dtype.kind in "biufc":
+        yield name, torch.from_numpy(array)
+    else:
+        yield from held_tensors(name, leaf)

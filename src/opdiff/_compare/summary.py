@@ -82,9 +82,7 @@ def summarised(
     computes = links.graphs["candidate"].have_role("compute")[links.rows.candidate] & (
         links.rows.candidate != NONE
     )
-    if not (
-        computes if pairing.pairs else computes & links.alignment.are(COMPARED, IDENTICAL)
-    ).any():
+    if not (pairing.pairs or (computes & links.alignment.are(COMPARED, IDENTICAL)).any()):
         ledger.doubts.append("No computing op could be compared.")
     is_sketched = any(trace.level == "sketch" for trace in traces)
     ledger.notes += links.notes

@@ -17,6 +17,7 @@ from opdiff._trace.schema import Table
 ORDERED = WEIGHTINGS
 SAMPLES = 32
 _PER_ROW = 4
+_FILL, _APART = 1e4, 100  # a fill is at least this large, and this many times any other number
 
 
 class Fingerprint(NamedTuple):
@@ -39,16 +40,25 @@ class Fingerprint(NamedTuple):
 
 
 def numbers_of(tensor: Tensor) -> Table:
-    """Flat and finite. NaNs, infinities and masks each become a mark of the others' size."""
+    """Flat and finite. NaNs, infinities and masks each become a mark of the others' size.
+
+    So do fills such as -1e9, beside which no difference in the others would show.
+    """
     wide = as_float64(tensor).resolve_conj().resolve_neg()
     flat = (torch.view_as_real(wide) if wide.is_complex() else wide).reshape(-1).contiguous()
     numbers = flat.numpy()
-    if numbers.min() > -3e4 and numbers.max() < 1e100:
+    if numbers.min() > -_FILL and numbers.max() < _FILL:
         return numbers
-    is_low, is_high = is_mask(flat).numpy(), numbers >= 1e100
+    is_low, is_high, sizes = is_mask(flat).numpy(), numbers >= 1e100, np.abs(numbers)
     is_special = is_low | is_high | np.isnan(numbers)
-    size = np.abs(numbers[~is_special]).sum() / max(len(numbers) - is_special.sum(), 1) or 1.0
-    return np.select([is_low, is_high, is_special], [-5 * size, 5 * size, 7 * size], numbers)
+    is_fill = (sizes >= _FILL) & ~is_special
+    rest = sizes[~is_special & ~is_fill]
+    if not rest.any() or sizes[is_fill].min(initial=math.inf) < _APART * rest.max():
+        is_fill, rest = np.zeros_like(is_fill), sizes[~is_special]
+    size = rest.sum() / max(len(rest), 1) or 1.0
+    shrunk = np.copysign(size * np.log10(np.where(is_fill, sizes, 1)), numbers)
+    marks = [-5 * size, 5 * size, 7 * size, shrunk]
+    return np.select([is_low, is_high, is_special, is_fill], marks, numbers)
 
 
 def fingerprint(numbers: Table) -> Fingerprint:

@@ -11,6 +11,7 @@ Side = Literal["reference", "candidate"]
 Cause = Literal[
     "kernel", "precision", "compiler", "argument", "input", "random", "structure", "tolerance"
 ]
+OF_THE_PROGRAM: tuple[Cause, ...] = ("argument", "input", "structure")  # which later ops echo
 Verdict = Literal["match", "diverged", "inconclusive"]
 Progress = Callable[[str, int, int], None]  # the stage, then how much of it is done, of how much
 SIDES: tuple[Side, Side] = ("reference", "candidate")

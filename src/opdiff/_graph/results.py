@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from opdiff._graph.graph import Graph, caller
 from opdiff._graph.parts import parts_of
@@ -17,14 +18,15 @@ from opdiff._graph.scaling import loss_scales, skipped_steps
 from opdiff._graph.versions import Versions
 from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES
-from opdiff._ops.numbers import is_inexact
+from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace import Result as Named
 from opdiff._trace.model import GRADIENT_OF, NAMED
-from opdiff._trace.schema import NONE, PHASES, WITH_GRADIENTS
+from opdiff._trace.schema import BESIDE_NAMES, NONE, PHASES
 
 Kind = Literal["output", "gradient", "weight", "tensor", "state"]
 _FORWARD = PHASES.index("forward")
+_LONGEST_SUMMARY = 4  # ops, as in `y.float().abs().max()`
 NO_NUMBERS = "tensor without data"
 
 
@@ -73,15 +75,21 @@ def are_named(*traces: Trace) -> bool:
 def results_of(graph: Graph, *, by_name: bool = False) -> list[Result]:
     """In the order in which they were made, or `by_name` in that in which they were named."""
     history = _History(graph)
-    if by_name:
-        asks = graph.environment.get(WITH_GRADIENTS)
-        gradients = (r for r in _from_modules(graph, history) if asks and r.kind == "gradient")
-        return [*_from_the_user(graph, history), *gradients]
+    if not by_name:
+        return _leaving(graph, history)
+    beside = graph.environment.get(BESIDE_NAMES)
+    found = _leaving(graph, history) if beside == "all" else _from_modules(graph, history)
+    others = (r for r in found if beside == "all" or (beside == "gradients" and r.parameter))
+    return [*_from_the_user(graph, history), *others]
+
+
+def _leaving(graph: Graph, history: "_History") -> list[Result]:
     found = {result.value.serial: result for result in _from_modules(graph, history)}
     named = {result.value.version for result in found.values() if result.kind == "gradient"}
     for result in _unnamed(graph, history):
-        if result.value.version not in named:
-            found.setdefault(result.value.serial, result)
+        known = found.get(result.value.serial)
+        if result.value.version not in named and (known is None or known.kind == "state"):
+            found[result.value.serial] = result
     kept = (r for r in found.values() if r.value.numel and r.value.skipped != NO_NUMBERS)
     kept = (r for r in kept if graph.route(r.value).base.state == "initialised")
     return sorted(kept, key=lambda result: (result.value.version[1], result.value.serial))
@@ -290,7 +298,29 @@ def _handed_over(graph: Graph, op: Op) -> Iterator[Result]:
         if maker and value.numel == 1 and not traits.is_grad_scalers(maker):
             kind = "tensor" if op.output_values else _kind(op)
             kind = kind if is_inexact(value.dtype) else "state"
-            yield Result(_name(maker, value), kind, maker.step, value, is_read=True)
+            if kind == "tensor" and _cancels(maker, value):  # and so says nothing of its terms
+                maker = graph.maker(value := maker.input_values[0])
+            yield Result(_name(maker, value), kind, maker.step, value, is_read=value.numel == 1)
+            yield from () if op.output_values else _summed_up(graph, maker)
+
+
+def _cancels(op: Op, total: Value) -> bool:
+    """As the mean of what a layer norm gives does."""
+    if op.name not in ("aten.sum", "aten.mean") or total.skipped or op.input_values[0].skipped:
+        return False
+    terms = op.input_values[0].peek()
+    noise = unit(total.dtype) * float(torch.linalg.vector_norm(terms))
+    return abs(total.peek().item()) * (terms.numel() if op.name == "aten.mean" else 1) < 4 * noise
+
+
+def _summed_up(graph: Graph, op: Op) -> Iterator[Result]:
+    """A tensor that one side logs a summary of may be what the other side ends with."""
+    for _ in range(_LONGEST_SUMMARY):
+        inputs = list(traits.read_inputs(op).values())
+        if len(inputs) != 1 or inputs[0].writer is None:
+            return
+        op = graph.maker(inputs[0])
+        yield Result(_name(op, inputs[0]), "state", op.step, inputs[0], is_end=False)
 
 
 def _made_by(

@@ -102,7 +102,10 @@ class Estimator:
             allowed = AMPLIFICATION * (expected + working_unit(values[1].dtype))
         level = self._level(on_sides(values)) or math.inf
         floor = apart.floor * is_inexact(values[0].dtype)
-        return bool(allowed) and apart.relative <= min(allowed + floor, level / FALL, RELATED)
+        bound = min(allowed + floor, level / FALL, RELATED)
+        if is_explained := bool(allowed) and apart.relative <= bound:
+            self.bounds.append(bound)
+        return is_explained
 
     def _level(self, inputs: Inputs) -> float:
         levels = (self._levels[s][v.writer] for s, v in inputs if v.writer is not None)

@@ -33,8 +33,12 @@ class Leaves:
     def __init__(self, graphs: Mapping[Side, Graph]) -> None:
         self.pairs: dict[Version, tuple[ValuePair, bool]] = {}  # by the candidate's; if the same
         self.first_gap = math.inf  # the step in which the sides first differ at all
-        self._graphs = graphs
+        self._graphs, self._unmeasured = graphs, 0.0
         self._known: dict[tuple[int, int], bool] = {}
+
+    def note_rewrite(self, op: Op) -> None:
+        """The drift of ops that have no partner cannot be measured."""
+        self._unmeasured = max(self._unmeasured, 0.0, *(unit(v.dtype) for v in op.output_values))
 
     def are_same(self, values: ValuePair, op: Op, drift: float) -> bool:
         """`op` reads them, and `drift` is how far rounding has moved the sides apart so far."""
@@ -61,7 +65,8 @@ class Leaves:
                 return math.inf if is_inexact(value.dtype) else 0.0
             return 0.0 if value.label and not is_late else blind_bound([op], drift, has_gaps=True)
         # Data can come back through numpy only if some has left that way.
-        return 0.0 if value.label or self._first_exit > op.index else min(4 * drift, 0.2)
+        has_left = not value.label and self._first_exit <= op.index
+        return min(4 * max(drift, self._unmeasured), 0.2) * has_left
 
     @functools.cached_property
     def _first_exit(self) -> float:

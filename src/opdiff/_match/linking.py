@@ -120,7 +120,9 @@ class Linker:
         return ""
 
     def _unpaired(self, side: Side, op: Op) -> str:
-        self._links.is_rewritten |= traits.role(op) == "compute"
+        if traits.role(op) == "compute":
+            self._links.is_rewritten = True
+            self._links.leaves.note_rewrite(op)
         self._murky.pass_on(side, op)
         if self._estimates:
             self._estimates.note_unpaired(side, op)
@@ -234,6 +236,9 @@ class Linker:
                 continue
             if any(v.writer is None and not (is_measurable(v) or v.is_sketched) for v in values):
                 continue  # nothing is known of it, so the op's outputs have to answer for it
+            if self._have_changed_places(pair, values):
+                found.open.append(values)
+                continue
             if data := links.outside_data(*values):
                 if links.leaves.are_same(data, pair.candidate, self._hidden_drift(pair)):
                     continue
@@ -242,6 +247,14 @@ class Linker:
                 continue
             found.open.append(values)
         return found
+
+    def _have_changed_places(self, pair: Pair, values: ValuePair) -> bool:
+        """As data may in a sum. Whether that matters shows in what comes of it."""
+        rivals = (a for a, b in pair.inputs if b is not values[1] and a.shape == values[1].shape)
+        data = (self._links.outside_data(a, values[1]) for a in rivals if len(pair.inputs) == 2)
+        is_crossed = any(same_data(*each, 0.0) for each in data if each)
+        own = self._links.outside_data(*values) if is_crossed else None
+        return own is not None and not same_data(*own, 0.0)
 
     def _hidden_drift(self, pair: Pair) -> float:
         op, graph = pair.candidate, self._graphs["candidate"]

@@ -65,7 +65,7 @@ class Links:
         self.same_code[paired.candidate] = paired.same_code
         self.linked = {side: np.zeros(count, bool) for side, count in counts.items()}
         self.identical = np.zeros(counts["candidate"], bool)
-        self.marks = {side: np.zeros(count, np.uint8) for side, count in counts.items()}
+        self.marks = {side: np.zeros(count, np.uint16) for side, count in counts.items()}
         self.facts: dict[tuple[int, Mark], Any] = {}
         self.blind: list[int] = []
         self.pinned: list[int] = []

@@ -22,7 +22,7 @@ from opdiff._match.results import Pool, ResultPair
 from opdiff._match.twins import Twins
 from opdiff._ops.numbers import is_inexact
 from opdiff._trace.model import NAMED
-from opdiff._trace.schema import WITH_GRADIENTS
+from opdiff._trace.schema import BESIDE_NAMES
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def pair_results(
         quick = _by_values(pool.copy(), only_links, tolerance, unknown)
         if not quick.mismatches:
             return quick
-    wanted = {side: list(own) for side, own in pool.left.items()}
+    wanted = {side: [r for r in own if r.value.numel] for side, own in pool.left.items()}
     found = _by_values(pool.copy(), Twins(links, wanted, progress), tolerance, unknown)
     if found.mismatches and found.twins and found.twins.has_chosen:
         # One side may have been given the other's choices, as a trainer is a sampler's tokens.
@@ -78,12 +78,9 @@ def pair_results(
 def _as_named(links: Links) -> list[ResultPair]:
     reference, candidate = links.traces
     found, by_name = {}, are_named(reference, candidate)
+    beside = candidate.environment.get(BESIDE_NAMES)
     for a, b in zip(reference.results, candidate.results, strict=True):
-        if (
-            by_name
-            and b.root != NAMED
-            and not (b.parameter and WITH_GRADIENTS in candidate.environment)
-        ):
+        if by_name and not (b.root == NAMED or (b.parameter and beside) or beside == "all"):
             continue
         kind: Kind = "gradient" if b.parameter else "output"
         result = Result(b.name, kind, candidate.step_before(b.after), b.value, b.root)

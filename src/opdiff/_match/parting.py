@@ -77,7 +77,10 @@ def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | N
     """None where the way to the result is too long to hold in memory."""
     results, own = dict(zip(SIDES, values, strict=True)), twins.fresh()
     routes = {side: links.graphs[side].upstream([results[side]]) for side in SIDES}
-    if any(value.skipped for value in values) or max(map(len, routes.values())) > _MOST_OPS:
+    if (
+        any(value.skipped or not value.numel for value in values)
+        or max(map(len, routes.values())) > _MOST_OPS
+    ):
         return None
     ops = {side: [links.graphs[side].trace[at] for at in routes[side]] for side in SIDES}
     made = {side: [value for op in ops[side] for value in op.output_values] for side in SIDES}

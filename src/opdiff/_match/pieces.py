@@ -1,10 +1,11 @@
 """Pairs results that the sides hold in other pieces or layouts, as a batch and its samples."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from opdiff._evidence.metrics import Tolerance, outside
 from opdiff._findings import SIDES, Side
 from opdiff._findings.wording import other
 from opdiff._graph.results import Result
-from opdiff._match.results import Pool, ResultPair
+from opdiff._match.results import Pool, Proof, ResultPair
 from opdiff._match.twins import Twins
 from opdiff._trace import Layout, Value
 from opdiff._trace.schema import Table
+
+Group = dict[Side, list[Result]]
 
 
 class Rowed(NamedTuple):
@@ -60,18 +63,7 @@ class RowIndex:
                 found[is_its] = table[torch.from_numpy(places)[is_its]].to(dtype)
             return found.view(-1)
 
-        strides = torch.empty(value.shape, device="meta").stride()
-        counterpart = dataclasses.replace(
-            value,
-            layout=Layout(dtype, value.shape, strides, value.device),
-            offset=0,
-            writer=None,
-            producer=None,
-            content_hash=None,
-            storage_bytes=value.numel * dtype.itemsize,
-            read_memory=gather,
-        )
-        return Located(counterpart, apart)
+        return Located(_like(value, dtype, gather), apart)
 
 
 def by_rows(pool: Pool, twins: Twins | None, tolerance: Tolerance) -> None:
@@ -105,19 +97,77 @@ def by_rows(pool: Pool, twins: Twins | None, tolerance: Tolerance) -> None:
                 off = outside(values[0].peek(), values[1].peek(), *limits)
                 is_found = ~off.reshape(len(found.apart), -1).any(1).numpy()
             if is_found.all():
-                a, b = values
-                pool.pairs.append(
-                    ResultPair(
-                        result,
-                        (a, b),
-                        distance(a, b),
-                        "twins" if twins else "values",
-                        sides=(side,),
-                    )
-                )
-                pool.settle(side, result)
+                _add_gathered(pool, side, result, found.counterpart, twins)
             elif (is_found & own.prints.any(1)).any():
                 pool.in_part.add(result)
+
+
+def by_joining(pool: Pool, group: Group, twins: Twins | None, tolerance: Tolerance) -> bool:
+    """Whether each side's pieces, in their order, join along some dimension into one tensor."""
+    side = min(SIDES, key=lambda each: len(group[each]))
+    own, theirs = ([result.value for result in group[each]] for each in (side, other(side)))
+    read = twins.tensor if twins else Value.peek
+    for mine, rival in itertools.product(_joinings(own), _joinings(theirs)):
+        if mine.squeeze().shape != rival.squeeze().shape:
+            continue
+        places = torch.empty(mine.numel(), dtype=torch.int64)
+        places[mine.flatten()] = rival.flatten()
+        a, b = _flat(map(read, own)), _flat(map(read, theirs))[places]
+        if twins:
+            apart = np.linalg.norm(numbers_of(a) - numbers_of(b))
+            agree = float(apart) <= 2 * math.hypot(*(twins.allowed([value]) for value in own))
+        else:
+            a, b = (a, b) if side == "reference" else (b, a)
+            agree = not outside(a, b, *tolerance.resolved(a.dtype, b.dtype)).any()
+        if agree:
+            recorded = _flat(map(Value.peek, theirs))[places].split([v.numel for v in own])
+            for result, numbers in zip(group[side], recorded, strict=True):
+                _add_gathered(
+                    pool, side, result, _like(result.value, numbers.dtype, numbers.clone), twins
+                )
+            return True
+    return False
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _joinings(pieces: Sequence[Value]) -> Iterator[Tensor]:
+    """Each holds, for every element, its place among those of all the pieces."""
+    sizes = [piece.numel for piece in pieces]
+    places = torch.arange(sum(sizes)).split(sizes)
+    parts = [own.view(piece.shape) for own, piece in zip(places, pieces, strict=True)]
+    if len(parts) == 1:
+        yield parts[0]
+        return
+    for join, dim in itertools.product((torch.cat, torch.stack), range(parts[0].dim() + 1)):
+        with contextlib.suppress(RuntimeError, IndexError):  # the shapes do not fit that way
+            yield join(parts, dim)
+
+
+def _like(value: Value, dtype: torch.dtype, gather: Callable[[], Tensor]) -> Value:
+    """The other side's numbers in the value's shape."""
+    strides = torch.empty(value.shape, device="meta").stride()
+    return dataclasses.replace(
+        value,
+        layout=Layout(dtype, value.shape, strides, value.device),
+        offset=0,
+        writer=None,
+        producer=None,
+        content_hash=None,
+        storage_bytes=value.numel * dtype.itemsize,
+        read_memory=gather,
+    )
+
+
+def _add_gathered(
+    pool: Pool, side: Side, result: Result, theirs: Value, twins: Twins | None
+) -> None:
+    a, b = (result.value, theirs) if side == "reference" else (theirs, result.value)
+    proof: Proof = "twins" if twins else "values"
+    pool.pairs.append(ResultPair(result, (a, b), distance(a, b), proof, sides=(side,)))
+    pool.settle(side, result)
 
 
 def by_numbers(pool: Pool, twins: Twins) -> None:
@@ -125,16 +175,22 @@ def by_numbers(pool: Pool, twins: Twins) -> None:
 
     Gradients are first tried apart from the rest, but one that is derived by hand has no name.
     """
-    for kinds in (("gradient",), ("weight",), ("output", "tensor"), ("gradient", "tensor")):
+    every = ("gradient",), ("weight",), ("output", "tensor"), ("gradient", "tensor")
+    # A gradient that is zero may be part of a fused one, as a key bias's is, or be left out.
+    for kinds, with_zeros in itertools.product(every, (True, False)):
         groups: defaultdict[Hashable, tuple[list[Result], ...]] = defaultdict(lambda: ([], []))
         for at, side in enumerate(SIDES):
             for result in (each for each in pool.left[side] if each.kind in kinds):
-                if result.is_end and not result.earlier and not twins.is_zero(result.value):
+                if (
+                    result.is_end
+                    and not result.earlier
+                    and (with_zeros or not twins.is_zero(result.value))
+                ):
                     groups[pool.step_of(result), bool(result.value.shape)][at].append(result)
         for group in filter(all, groups.values()):
             if twins.hold_the_same_numbers(*([result.value for result in own] for own in group)):
                 for side, own in zip(SIDES, group, strict=True):
-                    for result in own:
+                    for result in (each for each in own if not twins.is_zero(each.value)):
                         pool.add_alone(side, result, twins.own_error(result.value))
 
 

@@ -195,8 +195,9 @@ class Pool:
     def may_pair(self, a: Result, b: Result) -> bool:
         """Equal values are not enough where two outputs, or two gradients, have changed places."""
         if a.is_named or b.is_named:
-            is_its_turn = a.call == b.call or not self.is_named_as_often(a.name)
-            return (a.name, a.value.shape) == (b.name, b.value.shape) and is_its_turn
+            return (a.name, a.call, a.value.shape) == (b.name, b.call, b.value.shape) and (
+                a.is_named and b.is_named
+            )
         if a.kind == b.kind == "output" and a.root == b.root and a.name != b.name:
             return not all({(a.root, a.name), (b.root, b.name)} <= own for own in self._names)
         if a.kind == b.kind and a.start and b.start and b.start.storage in self._parameters:

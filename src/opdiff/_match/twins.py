@@ -79,10 +79,15 @@ class Twins:
         asked = [(side, result.value) for side in SIDES for result in wanted[side]]
         for side, value in (*asked, *(v for values in self.obligations for v in on_sides(values))):
             self._due[side, value.writer].append(value)
+        repeated = {result.name for result in results if result.is_named and result.call}
+        pieces = {result.value for result in results if result.name in repeated}
+        self._tensors: dict[Value, Tensor] = {}
         twins = self.fresh()
         for side, op in self._play(twins):
             for value in self._due.get((side, op.index if op else None), ()):
                 self._seen[value] = _look(twins[side], value, scales.get(value, 1.0))
+                if value in pieces:
+                    self._tensors[value] = twins[side].read(value).clone()
             for value in _outputs(op) if op and not links.linked[side][op.index] else ():
                 self._samples[side][value.serial] = samples_of(twins[side].read(value))
         self.has_chosen = any(twin.has_chosen for twin in twins.values())
@@ -95,6 +100,10 @@ class Twins:
 
     def features(self, value: Value) -> Table | None:
         return self._seen[value].print.ordered if value in self._seen else None
+
+    def tensor(self, value: Value) -> Tensor:
+        """Only of a result whose name is given more than once."""
+        return self._tensors.get(value, torch.empty(0))
 
     def rows(self, value: Value) -> Table:
         return self._seen[value].rows
@@ -144,15 +153,15 @@ class Twins:
 
     def allowed(self, values: Sequence[Value], *, is_probed: bool = True) -> float:
         """The L2 distance that twins of one program may show."""
-        seen = [self._seen[value] for value in values]
-        size = max(each.print.length for each in seen)
+        seen = [self._seen[value] for value in values if value.numel]
+        size = max((each.print.length for each in seen), default=0.0)
         if not any(is_inexact(value.dtype) for value in values):
             return size * EXACT * 16
         # The recorded run shows how much the program magnifies an error the size of its rounding.
         finest = max(min(unit(value.dtype) or 1.0 for value in values), unit(torch.float32))
         noise = sum(each.own for each in seen) * EXACT / finest
         if is_probed and self.blur(values) > EXACT:
-            noise += sum(self._probed[value] for value in values)
+            noise += sum(self._probed.get(value, 0.0) for value in values)
         return size * self._tolerance + BLUR * noise + ZERO * self._usual_length(values[0])
 
     @functools.cached_property

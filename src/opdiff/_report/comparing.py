@@ -38,6 +38,12 @@ def compare(
         report = opdiff.compare("cuda.h5", "npu.h5")
         assert report.verdict == "match", report
     """
+    for path in (reference, candidate):
+        if not isinstance(path, str | os.PathLike):
+            raise OpdiffError(
+                f"compare takes the paths of two traces, not a {type(path).__name__}. To compare "
+                "what two functions compute, use opdiff.diff."
+            )
     return compare_files(reference, candidate, Tolerance(rtol, atol), no_progress)
 
 

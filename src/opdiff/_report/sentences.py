@@ -77,7 +77,7 @@ def _quiet_headline(outcome: Outcome, context: Context) -> str:
         return f"MATCH: {ops} compared, all identical"
     if _are_identical(outcome.results):
         return (
-            f"MATCH: the results are identical, as are {coverage.identical:,} of the {ops} compared"
+            f"MATCH: the results are identical ({ops} compared, {coverage.identical:,} identical)"
         )
     given = (
         f"{name}={number(x, 3)}" for name, x in context.tolerance._asdict().items() if x is not None
@@ -101,7 +101,7 @@ def results(outcome: Outcome) -> str:
     proofs = {each.shown_by for each in outcome.results}
     proof = next(text for name, text in _PROOFS.items() if name in proofs)
     worst = max(outcome.results, key=lambda each: each.relative_l2 or 0)
-    furthest = f" The furthest apart is the {worst.name}, by {number(worst.relative_l2 or 0)}."
+    furthest = f" The furthest apart is `{worst.name}`, by {number(worst.relative_l2 or 0)}."
     return f"Results compared: {listed}. {proof}{furthest * bool(worst.relative_l2)}"
 
 

@@ -15,11 +15,10 @@ from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
 from opdiff._findings import Side
 from opdiff._findings.wording import other
-from opdiff._graph.results import are_named
 from opdiff._run.loading import Function, as_function
 from opdiff._run.models import Built, own_loss, seed_everything, weighted_sum
 from opdiff._trace import Trace
-from opdiff._trace.schema import WITH_GRADIENTS
+from opdiff._trace.schema import BESIDE_NAMES
 
 RETURNED = "return"
 
@@ -52,12 +51,17 @@ def record_call(built: Built, target: Target, recording: Recording, backward: bo
     inputs = [*named_tensors("args", built.args), *named_tensors("kwargs", built.kwargs)]
     with on_its_device(target), recording:
         recorder = recorder_of(recording)
-        asked = {WITH_GRADIENTS: True} if backward else {}
+        asked = {BESIDE_NAMES: "gradients"} if backward else {}
         recorder.note("environment", {"target": str(target), **asked})
         recorder.label(inputs)
         recorder.expects_graphs = target.backend is not None
         with target.autocast():
             returned = built()
+        if all(leaf is None for _, leaf in pytree_leaves("", returned)):  # it works in place
+            recorder.note("environment", {BESIDE_NAMES: "all"})
+            returned = None
+            result("args", built.args)
+            result("kwargs", built.kwargs)
         result(RETURNED, returned)
         if backward:
             _differentiate(returned)
@@ -95,6 +99,6 @@ def check_returns(traces: Mapping[Side, Path]) -> None:
     silent = []
     for side, path in traces.items():
         with Trace(path) as trace:
-            silent += [] if are_named(trace) else [side]
+            silent += [side] * (trace.environment.get(BESIDE_NAMES) == "all")
     if len(silent) == 1:
-        raise OpdiffError(f"The {other(silent[0])} returns tensors, and the {silent[0]} none.")
+        raise OpdiffError(f"The {other(silent[0])} returns something, and the {silent[0]} nothing.")

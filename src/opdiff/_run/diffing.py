@@ -5,7 +5,7 @@ import copy
 import os
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class Comparison:
             for side, built in calls.items():
                 target, sync_rng = targets[side], self.sync_rng
                 recording = Recording(traces[side], self.overwrite, sync_rng=sync_rng)
-                with _own_generators(), compiling[side].applied(target):
+                with _hinting(kwargs), _own_generators(), compiling[side].applied(target):
                     compiled = compiling[side].compile(built.model, target)
                     record_call(built._replace(compiled=compiled), target, recording, self.backward)
             check_returns(traces)
@@ -154,3 +154,14 @@ def _own_generators() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def _hinting(kwargs: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        for name in (field.name for field in fields(Comparison)):
+            if name in kwargs and repr(name) in str(error):
+                error.add_note(f"For opdiff's own option, use opdiff.Comparison({name}=...).")
+        raise

@@ -110,6 +110,7 @@ def packer(table: str) -> Callable[..., bytes]:
 
 
 IMPORTED_FROM, FIRST_STEP = "imported from", "first dumped step"  # keys of the environment
+BESIDE_NAMES = "results beside the named ones"  # another: "gradients" or "all"
 
 
 # An op that lacks a tensor has one more argument: the statistics of its inputs, then its outputs.
@@ -120,6 +121,3 @@ ONLY_STATISTICS = "only statistics were dumped"
 
 
 FOLLOWED = "opdiff.followed"
-
-
-WITH_GRADIENTS = "gradients are results"  # in an environment: beside those that are named
