@@ -58,7 +58,7 @@ class Twin(Rerun):
             Without one it is compared with its own run, and so backward ops see ReLU masks and
             pooling indices as recorded: a flip there is abrupt, and yet nothing is wrong with it.
         keeps_choices: take the recorded indices, where they were picked by comparing floats.
-        is_shaken: add noise, of the size of their error, to recorded numbers that it must trust.
+        shake: unless 0, the seed of noise, as large as their error, on numbers that it must trust.
         adjust: applied to each floating output, with its part and its recorded value.
     """
 
@@ -68,7 +68,7 @@ class Twin(Rerun):
         start: Start | None = None,
         *,
         keeps_choices: bool = False,
-        is_shaken: bool = False,
+        shake: int = 0,
         adjust: Adjust | None = None,
     ) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Twin(Rerun):
         self.as_recorded: dict[int, CannotReplay] = {}
         self._graph, self._start, self._adjust = graph, start or Start(), adjust
         self._is_paired, self._keeps_choices = start is not None, keeps_choices
-        self._is_shaken = is_shaken
+        self._shake = shake
         self._blur = np.zeros(len(graph.trace))
         self._numbers: dict[float, float] = {}  # what Python read in the run, and in the twin
         self._expiring: list[tuple[int, Version]] = []
@@ -181,13 +181,14 @@ class Twin(Rerun):
         moved = (gap(value.peek(), self.read(value)) for value in inputs)
         units = (working_unit(value.dtype) for value in part.output_values)
         blur = self._blur[op.index] = min(max(self._blur[op.index], 0, *moved, *units), RELATED)
-        if not self._is_shaken:
+        if not self._shake:
             return outputs
         return {at: self._with_noise(op.output_values[at], blur) for at in outputs}
 
     def _with_noise(self, value: Value, amount: float) -> Tensor:
         """Inside an unknown op, terms of the output's typical size may cancel."""
-        tensor, seed = value.peek(), 2 * value.serial + SIDES.index(self._graph.side)
+        tensor = value.peek()
+        seed = 4 * value.serial + 2 * SIDES.index(self._graph.side) + 7919 * self._shake
         if not (is_inexact(value.dtype) and value.numel):
             return tensor
         typical = torch.full(value.shape, mean_size(tensor, value.dtype), dtype=torch.float64)
@@ -197,7 +198,7 @@ class Twin(Rerun):
     def _entering(self, value: Value) -> Tensor:
         if dtype := self._start.rounded.get(value.version):
             return value.peek().to(dtype) if is_inexact(value.dtype) else value.peek()
-        if self._is_shaken and value.version in self._start.loose:
+        if self._shake and value.version in self._start.loose:
             return self._with_noise(value, working_unit(value.dtype))
         if value.version in self._start.borrowed:
             return value.window(self._memory(value))

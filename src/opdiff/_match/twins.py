@@ -37,6 +37,8 @@ from opdiff._thresholds import BLUR, SAME_CALL, SAME_NUMBER, SAME_PROGRAM, ZERO
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import Table
 
+_PROBES = 3  # one alone now and then misses what a value is sensitive to
+
 
 class _Seen(NamedTuple):
     """Of a value's twin. `own` is the recorded value's distance from it."""
@@ -68,6 +70,7 @@ class Twins:
         self._tolerance = SAME_PROGRAM if links.is_rewritten else SAME_CALL
         self._starts = links.leaves.starts()
         self.obligations = self._align_starts()
+        self._probes: dict[int, dict[Value, float]] = {}
         self._seen: dict[Value, _Seen] = {}
         self._samples = {
             side: np.full((len(graph.trace.columns.values), SAMPLES), math.nan)
@@ -111,7 +114,7 @@ class Twins:
     def agree(self, values: ValuePair) -> bool:
         a, b = (self._seen.get(value) for value in values)
         apart = a.print.apart(b.print) if a and b else math.inf
-        bounds = (self.allowed(values, is_probed=is_probed) for is_probed in (False, True))
+        bounds = (self.allowed(values, probes) for probes in range(_PROBES + 1))
         return apart < math.inf and any(apart <= bound for bound in bounds)
 
     def apart(self, values: ValuePair) -> float:
@@ -151,7 +154,7 @@ class Twins:
     def blur(self, values: Iterable[Value]) -> float:
         return max((self._seen[value].blur for value in values if value in self._seen), default=0.0)
 
-    def allowed(self, values: Sequence[Value], *, is_probed: bool = True) -> float:
+    def allowed(self, values: Sequence[Value], probes: int = _PROBES) -> float:
         """The L2 distance that twins of one program may show."""
         seen = [self._seen[value] for value in values if value.numel]
         size = max((each.print.length for each in seen), default=0.0)
@@ -160,19 +163,20 @@ class Twins:
         # The recorded run shows how much the program magnifies an error the size of its rounding.
         finest = max(min(unit(value.dtype) or 1.0 for value in values), unit(torch.float32))
         noise = sum(each.own for each in seen) * EXACT / finest
-        if is_probed and self.blur(values) > EXACT:
-            noise += sum(self._probed.get(value, 0.0) for value in values)
+        if probes and self.blur(values) > EXACT:
+            moves = map(self._probed, range(1, probes + 1))
+            noise += max(sum(moved.get(value, 0.0) for value in values) for moved in moves)
         return size * self._tolerance + BLUR * noise + ZERO * self._usual_length(values[0])
 
-    @functools.cached_property
-    def _probed(self) -> dict[Value, float]:
+    def _probed(self, shake: int) -> dict[Value, float]:
         """How far each value moves when the recorded numbers that its twin rests on are shaken."""
-        twins, found = self.fresh(is_shaken=True), {}
-        for side, op in self._play(twins):
-            for value in self._due.get((side, op.index if op else None), ()):
-                shaken = fingerprint(numbers_of(twins[side].read(value)))
-                found[value] = shaken.apart(self._seen[value].print)
-        return found
+        if shake not in self._probes:
+            twins, found = self.fresh(shake=shake), self._probes.setdefault(shake, {})
+            for side, op in self._play(twins):
+                for value in self._due.get((side, op.index if op else None), ()):
+                    shaken = fingerprint(numbers_of(twins[side].read(value)))
+                    found[value] = shaken.apart(self._seen[value].print)
+        return self._probes[shake]
 
     def is_shared(self, side: Side, value: Value) -> bool:
         """Whether the other side's twin has these numbers too, wherever that may be."""
@@ -216,11 +220,9 @@ class Twins:
                 obligations += pair.outputs
         return obligations
 
-    def fresh(self, *, is_shaken: bool = False) -> dict[Side, Twin]:
+    def fresh(self, *, shake: int = 0) -> dict[Side, Twin]:
         return {
-            side: Twin(
-                graph, self._starts[side], keeps_choices=self._keeps_choices, is_shaken=is_shaken
-            )
+            side: Twin(graph, self._starts[side], keeps_choices=self._keeps_choices, shake=shake)
             for side, graph in self._links.graphs.items()
         }
 
