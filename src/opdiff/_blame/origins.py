@@ -1,62 +1,204 @@
-"""Follows the operand that sets a source apart back to the line that made it."""
+"""Follows what sets an op apart back to the line that made it. One rule for each kind of origin."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from opdiff._findings import Place, Side
+from opdiff._findings import SIDES, Finding, Place, Side
 from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._match.links import Links
-from opdiff._match.parting import Numbers, Parting, Source, only_moves
+from opdiff._match.numbers import Numbers, Sample, sample_of
+from opdiff._match.parting import Parting, Source, in_one_row, is_plain, only_moves, route_to
+from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact
 from opdiff._trace import Op, Value
+from opdiff._trace.definitions import definitions_of
 
 _SHOWN = 8  # elements
 _FURTHEST = 64  # values that go into one position, mask or table
-
-Roots = list[tuple[Op, Value]] | None
+_RIVALS, _LARGEST = 16, 1 << 22  # sources on the other side, and elements in an operand
 
 
 class Origin(NamedTuple):
+    """`kind` chooses the remedy."""
+
+    kind: str
     place: Place
     sentence: str
 
 
-def origin_of(links: Links, parting: Parting, side: Side, source: Source) -> Origin | None:
-    """None where that is the source's own line."""
-    found = _origins(links, parting, side, source)
-    return next((each for each in found if each.place.source != source.op.source), None)
+def with_origin(links: Links, finding: Finding, parting: Parting | None) -> Finding:
+    """The likeliest that is not on the finding's own line."""
+    op = links.graphs[finding.side].trace[finding.index]
+    for origin in _origins(links, finding, op, parting):
+        if origin.place.source != op.source:
+            message, details = f"{finding.message} {origin.sentence}", dict(finding.details)
+            details["origin"] = origin.kind
+            return dataclasses.replace(
+                finding, message=message, details=details, origin=origin.place
+            )
+    return finding
 
 
-def _origins(links: Links, parting: Parting, side: Side, source: Source) -> Iterator[Origin]:
-    """The likeliest first."""
-    graph, rival = links.graphs[side], other(side)
-    theirs = Numbers([used for _, used in _operands(parting, rival, parting.sources[rival])])
-    odd = [value for value, used in _operands(parting, side, [source]) if theirs.lacks(used).any()]
-    for value in dict.fromkeys([*odd, *source.used]):
-        for op, root in _roots(graph, value, {}) or ():
-            if _is_its_own(links, side, root):
-                shown = f", which is {_text(root)}" if root.numel <= _SHOWN else ""
-                sentence = f"An operand goes back to the {root}{shown}, made at {_where(op)}."
-                yield Origin(Place.of(op, side), f"{sentence} The {rival} has no such tensor.")
-    makers = [graph.writer(graph.route(value).base) for value in odd or source.used]
-    for maker in sorted(filter(None, makers), key=lambda op: -op.index):
-        if only_moves(maker) and not links.linked[side][maker.index]:
-            sentence = (
-                f"If it is as meant, {maker.name} at {_where(maker)} has misplaced its operand."
-            )
-            yield Origin(Place.of(maker, side), sentence)
-        elif len(odd) == 1 and parting.sources[rival] and maker.rng is None:
-            sentence = (
-                f"The {rival} also has the operand from {_where(maker)}, but uses it otherwise."
-            )
-            yield Origin(Place.of(maker, side), sentence)
+def _origins(links: Links, finding: Finding, op: Op, parting: Parting | None) -> Iterator[Origin]:
+    side, graph = finding.side, links.graphs[finding.side]
+    yield from _detached(links, side, op)
+    yield from _written_backward(side, op)
+    numbers = {x for x in traits.scalar_arguments(op).values() if type(x) in (int, float)}
+    if numbers - {0, 1} - _scalars_of(links.graphs[other(side)]) or not parting:
+        yield from _python_number(graph, op)
+    if not parting:
+        return
+    odd = _odd_operands(links, parting, side, op)
+    every = list(dict.fromkeys([*odd, *traits.read_inputs(op).values()]))
+    for value in every:
+        yield from _stale(graph, op, value)
+    for value in every:
+        yield from _position_or_mask(links, side, value)
+    yield from _on_its_own_line(links, side, op, odd or every)
+    for value in odd or every:
+        yield from _rearranged(links, side, value)
+    yield from _made_elsewhere(graph, op, odd)
+    yield from _python_number(graph, op)
+    yield from _viewed(links, side, every)
 
 
 def _where(op: Op) -> object:
     return op.user_source or op.source
+
+
+def _detached(links: Links, side: Side, op: Op) -> Iterator[Origin]:
+    """Autograd detaches what it saves, and only the source line tells the two apart."""
+    graph, theirs = links.graphs[side], links.graphs[other(side)]
+    cuts = [
+        cut
+        for cut in (graph.trace.named("aten.detach") if op.phase == "backward" else ())
+        if cut.source and "detach" in cut.source.code and not theirs.runs(cut)
+        if cut.phase == "forward" and cut.step == op.step and _is_differentiated(graph, cut)
+    ]
+    for cut in sorted(cuts, key=lambda cut: abs(cut.index - (op.forward or op.index)))[:1]:
+        sentence = f"Only the {side} detaches a tensor at {_where(cut)}, and goes on with it."
+        yield Origin("detached", Place.of(cut, side), sentence)
+
+
+def _is_differentiated(graph: Graph, cut: Op) -> bool:
+    """Whether it comes before the forward op of a later backward op, unlike a loss for a log."""
+    ops = graph.trace.columns.ops
+    starts = np.flatnonzero((ops["forward"] > cut.index) & (ops["step"] == cut.step))
+    forward = int(ops["forward"][starts].min(initial=len(ops)))
+    return bool(len(starts)) and graph.last_reads[cut.input_values[0].version[1]] >= forward
+
+
+def _written_backward(side: Side, op: Op) -> Iterator[Origin]:
+    """The finding has the line of the forward op."""
+    calls = [frame.function for frame in op.stack if frame.file == "torch/autograd/function.py"]
+    own = next((frame for frame in reversed(op.stack) if frame.role != "library"), None)
+    if op.phase == "backward" and own and any(name.startswith("apply") for name in calls):
+        place = dataclasses.replace(Place.of(op, side), source=own, user_source=None)
+        yield Origin("backward", place, f"It runs at {own}, in a backward that is written by hand.")
+
+
+def _scalars_of(graph: Graph) -> set[float]:
+    ops = map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist())
+    arguments = (x for op in ops for x in traits.scalar_arguments(op).values())
+    return {x for x in arguments if type(x) in (int, float)}
+
+
+def _python_number(graph: Graph, op: Op) -> Iterator[Origin]:
+    numbers = [x for x in traits.scalar_arguments(op).values() if type(x) is float]
+    lines = definitions_of(graph.trace, op) if numbers or traits.is_pointwise(op) else []
+    with_ops = {(source.file, source.line) for source in graph.sources}
+    for line in (each for each in lines if (each.file, each.line) not in with_ops):
+        place = dataclasses.replace(Place.of(op, graph.side), source=line, user_source=None)
+        yield Origin("number", place, f"Its line uses a Python number that is made at {line}.")
+
+
+def _stale(graph: Graph, op: Op, value: Value) -> Iterator[Origin]:
+    """A copy of a tensor that has been written to since."""
+    base, copy = graph.route(value).base, graph.writer(value)
+    if not copy or base.storage == value.storage:
+        return
+    values = graph.trace.columns.values
+    writers = values["writer"][values["storage"] == base.storage]
+    if len(later := writers[(writers > copy.index) & (writers < op.index)]):
+        update = graph.trace[int(later[0])]
+        sentence = (
+            f"An operand is stale: it was copied from {base.label or base} in step {copy.step}, at "
+            f"{_where(copy)}, and {update.name} at {_where(update)} has changed that since."
+        )
+        yield Origin("stale", Place.of(update, graph.side), sentence)
+
+
+def _position_or_mask(links: Links, side: Side, value: Value) -> Iterator[Origin]:
+    """The last line to shape it, and the user's own before a library's."""
+    graph = links.graphs[side]
+    made = _bookkeeping(graph, value, {}) or []
+    made = [(op, each) for op, each in made if _is_its_own(links, side, each)]
+
+    def rank(entry: tuple[Op, Value]) -> tuple[bool, bool, int]:
+        op, is_whole = entry[0], not is_inexact(entry[1].dtype)
+        is_users = bool(op.source and op.source.role == "user")
+        return is_users, is_whole, op.index if is_whole else -op.index
+
+    for op, each in sorted(made, key=rank, reverse=True):
+        shown = f", which is {_text(each)}" if each.numel <= _SHOWN else ""
+        sentence = f"An operand goes back to the {each}{shown}, made at {_where(op)}."
+        sentence += f" The {other(side)} has no such tensor."
+        yield Origin("table", Place.of(op, side), sentence)
+
+
+Made = list[tuple[Op, Value]] | None
+_RESPELLING = ("aten.bitwise_not", "aten.logical_not", "aten.rsub", "aten.lift_fresh_copy")
+
+
+def _bookkeeping(graph: Graph, value: Value, seen: dict[Value, Made]) -> Made:
+    """The steps in the making of a position, a mask or a table. None for what needs data."""
+    if value in seen or len(seen) > _FURTHEST:
+        return seen.get(value)
+    seen[value] = None
+    base, parts = graph.route(value).base, graph.writing_parts(value)
+    if not parts:
+        seen[value] = _from_outside(graph, value)
+        return seen[value]
+    op = parts[0].op
+    found = {v: _bookkeeping(graph, v, seen) for part in parts for v in part.dependencies}
+    has_indices = any(own is not None and not is_inexact(each.dtype) for each, own in found.items())
+    is_drawn = op.rng is not None and is_inexact(base.dtype)
+    if None not in found.values() and not is_drawn:
+        is_step = traits.role(op) == "compute" and op.name not in _RESPELLING
+        seen[value] = [(op, parts[0].output_values[0])] * is_step
+    elif has_indices and only_moves(op):  # a lookup in a learned table is set apart by its indices
+        seen[value] = []
+    if (steps := seen[value]) is not None:
+        steps += (step for own in found.values() for step in own or ())
+    return seen[value]
+
+
+def _from_outside(graph: Graph, value: Value) -> Made:
+    base, views = graph.route(value)
+    literals = graph.trace.named("aten.lift_fresh")  # as from `torch.tensor`
+    if op := next((op for op in literals if op.input_values[0].storage == base.storage), None):
+        return [(op, base)]
+    if is_inexact(base.dtype):
+        return None if len(base.shape) > 1 else []
+    return [
+        (op, op.output_values[at]) for op, at in views if op.output_values[at].numel < base.numel
+    ]
+
+
+def _is_its_own(links: Links, side: Side, value: Value) -> bool:
+    """Constants such as zeros say nothing, however many of them there are."""
+    if value.skipped or (value.numel > 1 and len(value.peek().unique()) == 1):
+        return False
+    if value.numel == 1 and is_inexact(value.dtype) and not abs(float(value.peek())) < 1e4:
+        return False
+    theirs = (v for op in links.graphs[other(side)].trace for v in op.output_values)
+    alike = (v for v in theirs if (v.numel, v.dtype) == (value.numel, value.dtype))
+    own = value.peek().flatten()
+    return not any(not each.skipped and each.peek().flatten().equal(own) for each in alike)
 
 
 def _text(value: Value) -> str:
@@ -64,45 +206,72 @@ def _text(value: Value) -> str:
     return ", ".join(f"{item:.6g}" if isinstance(item, float) else str(item) for item in items)
 
 
-def _operands(
-    parting: Parting, side: Side, sources: Iterable[Source]
-) -> Iterator[tuple[Value, Tensor]]:
+def _rearranged(links: Links, side: Side, value: Value) -> Iterator[Origin]:
+    graph = links.graphs[side]
+    maker = graph.writer(graph.route(value).base)
+    is_moving = maker and traits.is_exact(maker) and (only_moves(maker) or maker.written)
+    if maker and is_moving and not links.linked[side][maker.index]:
+        sentence = f"If it is as meant, {maker.name} at {_where(maker)} has misplaced its operand."
+        yield Origin("layout", Place.of(maker, side), sentence)
+
+
+def _on_its_own_line(links: Links, side: Side, op: Op, operands: list[Value]) -> Iterator[Origin]:
+    """Where both sides run the op's line, the fault is likelier in a line that only one runs."""
+    graph, theirs = links.graphs[side], links.graphs[other(side)]
+    if not theirs.runs(op):
+        return
+    values = [*operands]
+    for index in graph.upstream(operands):
+        values += (value for part in graph.parts(index) for value in part.inputs)
+    makers = {at for value in values for at in (value.producer, value.writer) if at is not None}
+    for maker in map(graph.trace.__getitem__, sorted(makers, reverse=True)):
+        if maker.source and not theirs.runs(maker) and maker.phase == op.phase:
+            sentence = f"An operand goes back to {_where(maker)}, which only the {side} runs."
+            yield Origin("line", Place.of(maker, side), sentence)
+
+
+def _made_elsewhere(graph: Graph, op: Op, operands: list[Value]) -> Iterator[Origin]:
+    """A step may be missing there. A line that only takes a view is the likeliest to lack one."""
+    makers = {graph.maker(v) for v in operands if v.producer is not None and is_plain(v)}
+    makers |= {maker for v in operands if (maker := graph.writer(v)) and is_plain(v)}
+    computing = {maker.source for maker in makers if traits.role(maker) == "compute"}
+    for maker in sorted(makers, key=lambda each: (each.source in computing, -each.index)):
+        if maker.rng is None and maker.phase == op.phase:
+            sentence = (
+                f"The {other(graph.side)} does not use the operand from {_where(maker)} like this."
+            )
+            yield Origin("operand", Place.of(maker, graph.side), sentence)
+
+
+def _viewed(links: Links, side: Side, operands: list[Value]) -> Iterator[Origin]:
+    """On a line that does nothing else."""
+    graph = links.graphs[side]
+    for view, _ in (each for value in operands for each in graph.route(value).views):
+        lines = graph.trace.columns.ops["site"] == graph.trace.columns.ops["site"][view.index]
+        if not (graph.have_role("compute")[lines].any() or links.graphs[other(side)].runs(view)):
+            sentence = f"It sees an operand through the {view.name} at {_where(view)}."
+            yield Origin("layout", Place.of(view, side), sentence)
+
+
+def _odd_operands(links: Links, parting: Parting, side: Side, op: Op) -> list[Value]:
+    """Those that the other side's sources were not given."""
+    rival, rows = other(side), {each: in_one_row(parting, each) for each in SIDES}
+    if not any(each.op.index == op.index for each in rows[side]):
+        rows = {each: way.own for each, way in parting.ways.items()}
+    sources = {each.op.index for each in parting.ways[rival].sources}
+    rivals = [each for each in rows[rival] if each.op.index in sources][:_RIVALS]
+    numbers = Numbers([sample for _, sample in _used(links, parting, rival, rivals)])
+    own = _used(links, parting, side, [each for each in rows[side] if each.op.index == op.index])
+    return [value for value, sample in own if numbers.look_up(sample).lacking.any()]
+
+
+def _used(
+    links: Links, parting: Parting, side: Side, sources: Iterable[Source]
+) -> Iterator[tuple[Value, Sample]]:
     """The numbers that the sources' wrong outputs were made from."""
-    for value, mask in (each for source in sources for each in source.used.items()):
-        if value.dtype.is_floating_point and not value.skipped and mask.any():
-            yield value, parting.twins[side].read(value)[mask]
-
-
-def _roots(graph: Graph, value: Value, seen: dict[Value, Roots]) -> Roots:
-    """What a position, a mask or a table was made from. None for a tensor that needs data."""
-    if value in seen or len(seen) > _FURTHEST:
-        return seen.get(value)
-    seen[value] = None
-    parts = graph.writing_parts(value)
-    if not (inputs := [each for part in parts for each in part.dependencies]):
-        seen[value] = _as_root(graph, value)
-        return seen[value]
-    found = {each: _roots(graph, each, seen) for each in inputs}
-    has_indices = any(own is not None and not is_inexact(each.dtype) for each, own in found.items())
-    # A lookup in a learned table is set apart by its indices.
-    if None not in found.values() or (has_indices and only_moves(parts[0].op)):
-        seen[value] = [root for own in found.values() for root in own or ()]
-    return seen[value]
-
-
-def _as_root(graph: Graph, value: Value) -> Roots:
-    base = graph.route(value).base
-    if op := graph.writer(base):
-        return None if op.rng is not None and is_inexact(base.dtype) else [(op, base)]
-    literals = graph.trace.named("aten.lift_fresh")  # as from `torch.tensor`
-    if op := next((op for op in literals if op.input_values[0].storage == base.storage), None):
-        return [(op, base)]
-    return None if is_inexact(base.dtype) and len(base.shape) > 1 else []
-
-
-def _is_its_own(links: Links, side: Side, value: Value) -> bool:
-    """Constants such as zeros say nothing, however many of them there are."""
-    if value.skipped or (value.numel > 1 and len(value.peek().unique()) == 1):
-        return False
-    theirs = (v for op in links.graphs[other(side)].trace for v in op.output_values)
-    return not any(each.content_hash == value.content_hash for each in theirs)
+    used = (each for source in sources for each in source.used.items())
+    masks = {v: mask for v, mask in used if is_plain(v) and v.numel <= _LARGEST and mask.any()}
+    twin = parting.twins.fresh()[side]
+    tensors = twin.values(route_to(links.graphs[side], masks), list(masks))
+    for (value, mask), tensor in zip(masks.items(), tensors, strict=True):
+        yield value, sample_of(tensor[mask])

@@ -2,36 +2,54 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 
-from opdiff._blame.origins import origin_of
+from opdiff._blame.origins import with_origin
 from opdiff._blame.relations import relation, whereabouts
 from opdiff._blame.structure import IN_THE_END, called_otherwise
 from opdiff._findings import Finding, Place, Side
 from opdiff._findings.wording import number, other
 from opdiff._graph.results import Result
+from opdiff._match.factors import mending_factor
 from opdiff._match.links import Links
 from opdiff._match.pairing import Pairing
 from opdiff._match.parting import Parting, only_moves, parting_behind
+from opdiff._ops import traits
+from opdiff._trace import Op, Value
+
+_NOTHING = 1e-6  # a factor
 
 
 def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[Finding]:
     """Whole tensors show only where the sides' ops cease to agree, which may be a fair rewrite."""
-    both = [each for each in pairing.mismatches if len(each.results) == 2]
+    both = [tuple(each.results.values()) for each in pairing.mismatches if len(each.results) == 2]
     first = next((each for each in findings if each.cause != "kernel"), None)
+    if first and first.cause == "argument":
+        return [with_origin(links, f, None) if f is first else f for f in findings]
     if not (pairing.twins and both and first and _is_about_ops(links, first)):
         return findings
-    a, b = min(both, key=lambda each: each.results["candidate"].value.version[1]).results.values()
+    both.sort(key=lambda results: _lateness(links, results[1].value))
+    a, b = both[0]
     if (parting := parting_behind(links, pairing.twins, (a.value, b.value))) is None:
         return findings
-    found = first if _is_an_edit(links, first) else _best(links, parting, first)
+    found = dataclasses.replace(first, message=first.message.partition(IN_THE_END)[0].rstrip())
+    if not _is_an_edit(links, first):
+        found = _by_a_factor(links, parting, both, _first_source(links, parting, found))
+    found = with_origin(links, found, parting)
     effect, details = _effect(parting, b, pairing.twins.apart((a.value, b.value)))
-    message = f"{found.message.partition(IN_THE_END)[0].rstrip()} {effect}"
-    found = dataclasses.replace(found, message=message, details={**found.details, **details})
+    message, details = f"{found.message} {effect}", {**found.details, **details}
+    found = dataclasses.replace(found, message=message, details=details)
     echoes = [f for f in findings if f is first or _is_about_ops(links, f)]
     return [found, *(f for f in findings if f not in echoes)]
+
+
+def _lateness(links: Links, value: Value) -> tuple[int, bool, int]:
+    """A gradient follows from the forward pass, even if it is complete before the loss is."""
+    op = links.graphs["candidate"].writer(value)
+    return (op.step, op.phase == "backward", op.index) if op else (-1, False, -1)
 
 
 def _is_about_ops(links: Links, finding: Finding) -> bool:
@@ -46,40 +64,105 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     trace = links.graphs[finding.side].trace
     if finding.side == "reference" and only_moves(trace[finding.index]):
         return False
+    op = trace[finding.index]
+    if traits.role(op) == "view" and links.graphs[other(finding.side)].runs(op):
+        return False
     computing = np.flatnonzero(links.graphs[finding.side].have_role("compute"))
     before, after = np.split(computing, [computing.searchsorted(finding.index)])
     unlinked = before[~links.linked[finding.side][before]].tolist()
     if any(trace[index].source != finding.source for index in unlinked):
         return False
-    later = (op for op in map(trace.__getitem__, after.tolist()) if op.source != finding.source)
-    pairs = [links.pair(finding.side, op.index) for op in itertools.islice(later, 1)]
+    later = (at for at in after.tolist() if trace[at].source != finding.source)
+    pairs = [links.pair(finding.side, at) for at in itertools.islice(later, 1)]
     return all(pair and pair.same_code for pair in pairs)
 
 
-def _best(links: Links, parting: Parting, first: Finding) -> Finding:
-    """The side under test is preferred. An op that only moves numbers about makes none."""
-    sources = {
-        side: [each for each in own if not only_moves(each.op)]
-        for side, own in parting.sources.items()
-    }
+def _first_source(links: Links, parting: Parting, first: Finding) -> Finding:
+    """The side under test is preferred."""
+    sources = {side: [each.op for each in way.sources] for side, way in parting.ways.items()}
     side: Side = "candidate" if sources["candidate"] else "reference"
     if not sources[side] or (side == "reference" and first.side == "candidate"):
         return first
-    source, op = sources[side][0], sources[side][0].op
-    rivals = [each.op for each in sources[other(side)]]
-    rival = min(rivals, key=lambda each: each.source != op.source, default=None)
+    op = sources[side][0]
+    rival = min(sources[other(side)], key=lambda each: each.source != op.source, default=None)
     message = f"It is the {side}'s first op to make numbers that the {other(side)} never has."
+    if entry := _entry(links, parting, side, op, rival):
+        message = f"It lets in numbers that the {other(side)} has no use for, such as padding's."
+        op = entry
     found = Finding.at(op, side, "structure", message)
     found = (called_otherwise(rival, op, None) if rival else None) or found
-    if origin := origin_of(links, parting, side, source):
-        message = f"{found.message.partition(IN_THE_END)[0].rstrip()} {origin.sentence}"
-        found = dataclasses.replace(found, message=message, origin=origin.place)
     return dataclasses.replace(found, counterpart=Place.of(rival, other(side)) if rival else None)
 
 
+def _entry(links: Links, parting: Parting, side: Side, source: Op, rival: Op | None) -> Op | None:
+    """A line that both sides run, and that goes wrong on one only, was given more to work on."""
+    way = parting.ways[side]
+    if not links.graphs[other(side)].runs(source) or (rival and _is_one_line(rival, source)):
+        return None
+    if rival:
+        return next((each.op for each in way.own if _is_one_line(each.op, rival)), None)
+    views = links.graphs[side].route(way.value).views
+    cuts = (op for op, at in views if op.output_values[at].numel < op.input_values[0].numel)
+    return next(cuts, None)
+
+
+def _is_one_line(left: Op, right: Op) -> bool:
+    return bool(left.source and right.source and left.source.code == right.source.code)
+
+
+def _by_a_factor(
+    links: Links, parting: Parting, results: list[tuple[Result, ...]], found: Finding
+) -> Finding:
+    """Where scaling one operand makes the twins equal, that is the line, whatever comes first."""
+    if found.cause != "structure":
+        return found
+    larger = next(((a.value, b.value) for a, b in results if b.value.numel > 1), None)
+    if parting.ways["candidate"].value.numel == 1 and larger:  # any factor would mend a loss
+        parting = parting_behind(links, parting.twins, larger) or parting
+    if factor := mending_factor(parting, "candidate"):
+        op, name = max(factor.operands, key=lambda each: _likelihood(each.op, factor.value))
+        op = op if op.phase == found.phase else _in_forward(links, op)
+        change = f"With its `{name}` times {number(factor.value, 5)}"
+        change = f"Without its `{name}`" if abs(factor.value) < _NOTHING else change
+        message = f"{change} in every run of this line, the sides would be equal."
+        details = {"extra_term" if abs(factor.value) < _NOTHING else "scale": factor.value}
+        scaled = Finding.at(op, "candidate", "structure", message, details=details)
+        return dataclasses.replace(scaled, counterpart=found.counterpart)
+    if (factor := mending_factor(parting, "reference")) and abs(factor.value) < _NOTHING:
+        op, name = factor.operands[-1]
+        message = (
+            f"{found.message} A term is missing: without the `{name}` of {op.name} at {op.source}, "
+            "the reference would equal the candidate."
+        )
+        place = Place.of(op, "reference") if found.side == "candidate" else found.counterpart
+        details = {**found.details, "missing_term": True}
+        return dataclasses.replace(found, message=message, details=details, counterpart=place)
+    return found
+
+
+def _in_forward(links: Links, op: Op) -> Op:
+    return op if op.forward is None else links.graphs["candidate"].trace[op.forward]
+
+
+def _likelihood(op: Op, factor: float) -> float:
+    """A sum that should be a mean, or else the constant that the factor makes the roundest."""
+    counts = {v.numel / max(op.output_values[0].numel, 1) for v in op.input_values[:1]} - {1}
+    is_reduction = op.name in ("aten.sum", "aten.mean")
+    if is_reduction and any(math.isclose(factor**s, n) for n in counts for s in (1, -1) if factor):
+        return math.inf
+    numbers = [x for x in traits.scalar_arguments(op).values() if type(x) in (int, float)]
+    numbers = [x for x in numbers if x not in (0, 1) and traits.is_pointwise(op)]
+    scale = 1 / factor if "div" in op.name and factor else factor
+    return max((_digits(x) - _digits(x * scale) for x in numbers), default=-0.5)
+
+
+def _digits(x: float) -> int:
+    return next((n for n in range(1, 5) if math.isclose(float(f"{x:.{n}g}"), x, rel_tol=1e-7)), 5)
+
+
 def _effect(parting: Parting, result: Result, apart: float) -> tuple[str, dict[str, Any]]:
-    how, details = relation(*parting.results)
-    (a, b), name, is_read = parting.results, result.name, result.is_read
+    a, b = (way.exact for way in parting.ways.values())
+    (how, details), name, is_read = relation(a, b), result.name, result.is_read
     if how:
         text = f"In exact arithmetic, the candidate's `{name}` is {how}."
     elif a.shape != b.shape:

@@ -4,10 +4,12 @@ import linecache
 import textwrap
 from collections.abc import Sequence
 
+from opdiff._capture.definitions import Definitions
 from opdiff._trace import Frame
+from opdiff._trace.definitions import DEFINITIONS, innermost_calls
 from opdiff._trace.writer import TraceWriter
 
-_AROUND = 3
+_AROUND, _DEFINITIONS = 3, 4
 LONGEST_LINE = 400
 
 
@@ -16,6 +18,8 @@ class Excerpts:
         self.filenames: dict[str, str] = {}  # Python's name for each of the trace's files
         self._writer = writer
         self._stored: set[tuple[str, int]] = set()
+        self._definitions = Definitions(self.filenames)
+        self._followed: set[tuple[Frame, ...]] = set()
 
     def store(self, stack: Sequence[Frame]) -> None:
         """Only for the two frames that a report names: the rest of a script stays private."""
@@ -24,6 +28,13 @@ class Excerpts:
             if frame and frame.code and (frame.file, frame.line) not in self._stored:
                 self._stored.add((frame.file, frame.line))
                 self._write(frame)
+        calls = innermost_calls(stack)
+        if calls and calls not in self._followed:
+            self._followed.add(calls)
+            if lines := self._definitions.behind(calls)[:_DEFINITIONS]:
+                found = [[f.file, f.line, f.function, f.code[:LONGEST_LINE], f.role] for f in lines]
+                at = [[frame.file, frame.line] for frame in calls]
+                self._writer.note(DEFINITIONS, {"at": at, "lines": found})
 
     def _write(self, frame: Frame) -> None:
         first = max(frame.line - _AROUND, 1)

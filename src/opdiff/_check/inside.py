@@ -10,9 +10,13 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from opdiff._check.replay import CannotReplay, Reader, obstacle, replay
+from opdiff._check.replay import CannotReplay, Reader, bind, obstacle, replay, run
 from opdiff._graph.parts import Part
+from opdiff._ops import replayable, traits
+from opdiff._ops.norms import normalising_steps
 from opdiff._trace import Value
+
+_LARGE = 1 << 16
 
 
 class _Decomposing(TorchDispatchMode):
@@ -42,31 +46,42 @@ class _Decomposing(TorchDispatchMode):
 
 def steps_of(part: Part, read: Reader) -> list[Tensor]:
     """What torch's decomposition of the op, or opdiff's formula, computes on the way."""
-    if obstacle(part.op):
+    if obstacle(part.op) or traits.functional_name(part.op.name) in replayable.ELEMENTARY:
         return []
-    inputs = {value: read(value) for value in part.inputs}
-    with (mode := _Decomposing()), contextlib.suppress(CannotReplay):
-        replay(part, inputs.__getitem__)
-    return mode.steps
+    with contextlib.suppress(CannotReplay):
+        bound = bind(part, read, wide=True)
+        with _Decomposing() as mode:
+            run(part, bound, wide=True)
+        return mode.steps + normalising_steps(part.op.name, bound)
+    return []
 
 
-def depended_on(part: Part, read: Reader, marked: Mapping[int, Tensor]) -> dict[Value, Tensor]:
+def depended_on(part: Part, marked: Mapping[int, Tensor]) -> dict[Value, Tensor]:
     """For each input, the elements that the marked elements of the outputs depend on.
 
-    Without a derivative, that is all of them.
+    Inputs without a derivative are left out, and so are large weights.
     """
-    found = {value: torch.ones(value.shape, dtype=torch.bool) for value in part.inputs}
-    floats = (value for value in part.inputs if value.dtype.is_floating_point and not value.skipped)
-    inputs = {value: read(value).to(torch.float64, copy=True).requires_grad_() for value in floats}
+    is_product = traits.functional_name(part.op.name) in replayable.MATMULS
+    if is_product and any(v.writer is None and v.numel > _LARGE for v in part.inputs):
+        rows = next(iter(marked.values())).any(-1, keepdim=True)  # a dense weight mixes a row
+        return {v: rows.expand(v.shape) for v in part.inputs if v.shape[:-1] == rows.shape[:-1]}
+    inputs = {
+        value: value.peek().to(torch.float64, copy=True).requires_grad_()
+        for value in part.inputs
+        if value.dtype.is_floating_point and not value.skipped
+        if value.writer is not None or value.numel <= _LARGE
+    }
     if obstacle(part.op) or not inputs:
-        return found
+        return {}
     weights = torch.Generator().manual_seed(0)
     with torch.enable_grad(), contextlib.suppress(CannotReplay, RuntimeError, KeyError):
-        outputs = replay(part, lambda value: inputs[value] if value in inputs else read(value))
-        terms = (outputs[at][mask] for at, mask in marked.items())
-        total = sum((t * (1 + torch.rand(t.shape, generator=weights))).sum() for t in terms)
-        assert isinstance(total, Tensor)
-        slopes = torch.autograd.grad(total, list(inputs.values()), materialize_grads=True)
+        outputs = replay(part, lambda value: inputs[value] if value in inputs else value.peek())
+        terms = (
+            outputs[at].where(mask, 0) * torch.rand(mask.shape, generator=weights).add_(1)
+            for at, mask in marked.items()
+        )
+        totals = [term.sum() for term in terms]
+        slopes = torch.autograd.grad(totals, list(inputs.values()), materialize_grads=True)
         if any(slope.any() for slope in slopes):  # as those of `floor` are not
-            found |= {value: slope != 0 for value, slope in zip(inputs, slopes, strict=True)}
-    return found
+            return {value: slope != 0 for value, slope in zip(inputs, slopes, strict=True)}
+    return {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +25,14 @@ from opdiff._trace.model import GRAPH_OUTPUTS
 Reader = Callable[[Value], Tensor]
 _MOST_ELEMENTS = 1 << 29  # 4 GiB in float64, and replay needs several copies
 TOO_LARGE = "too large"
+# A weight is widened a slab at a time, in cache. For a few tokens, that is most of the work.
+_WEIGHTS = {
+    "aten.mm": "mat2",
+    "aten.addmm": "mat2",
+    "aten.matmul": "other",
+    "aten.linear": "weight",
+}
+_SLAB, _MOST_ROWS = 1 << 17, 256
 
 
 class CannotReplay(Exception):
@@ -91,6 +100,8 @@ def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
     promotes = wide and makes_floats and traits.is_pointwise(op)
     promotes = promotes and not any(is_inexact(value.dtype) for value in op.input_values)
 
+    weight = large_weight(op) if wide else None
+
     def materialise(item: Any, widen: bool) -> Any:
         if isinstance(item, Slot):
             value = op.input_values[item.position]
@@ -100,6 +111,8 @@ def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
             tensor, copy = read(value), value.serial in written
             if promotes and dtype != torch.bool:
                 dtype = torch.float64
+            if value is weight:
+                return tensor
             if not wide:
                 return tensor.to(dtype, copy=copy)
             return tensor.to(dtype, copy=copy, memory_format=torch.contiguous_format).contiguous()
@@ -165,7 +178,31 @@ def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
     if wide and kernel._overloadname.endswith("dtype") and "out_dtype" in bound:
         del bound["out_dtype"]  # float64 has no wider type to accumulate into
         kernel = kernel.overloadpacket.default
-    return kernel(**bound)
+    return _in_slabs(op, kernel, bound) if wide and large_weight(op) else kernel(**bound)
+
+
+def large_weight(op: Op) -> Value | None:
+    if op.name not in _WEIGHTS or op.overload != "default" or is_formula(op):
+        return None
+    weights, outputs = op.values_of(_WEIGHTS[op.name]), op.output_values
+    if len(weights) != 1 or len(outputs) != 1 or op.input_values.count(weights[0]) > 1:
+        return None
+    is_large = len(weights[0].shape) == 2 and weights[0].numel > 2 * _SLAB
+    is_thin = math.prod(outputs[0].shape[:-1]) <= _MOST_ROWS
+    return weights[0] if is_large and is_thin and weights[0].dtype.is_floating_point else None
+
+
+def _in_slabs(op: Op, kernel: Callable[..., Tensor], bound: dict[str, Any]) -> Tensor:
+    name, dim = _WEIGHTS[op.name], int(op.name != "aten.linear")
+    weight, bias = bound[name], "self" if op.name == "aten.addmm" else "bias"
+    width = max(_SLAB // weight.shape[1 - dim], 64)
+    pieces = []
+    for at, slab in enumerate(weight.split(width, dim)):
+        own = {name: slab.double()}
+        if (added := bound.get(bias)) is not None and added.shape[-1:] > (1,):
+            own[bias] = added[..., at * width : (at + 1) * width]
+        pieces.append(kernel(**bound | own))
+    return torch.cat(pieces, -1)
 
 
 def _call_reference(reference: Callable[..., Any], bound: dict[str, Any]) -> Any:

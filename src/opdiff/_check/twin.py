@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.budget import shaken
-from opdiff._check.replay import CannotReplay, replay
+from opdiff._check.replay import CannotReplay, large_weight, replay
 from opdiff._check.rerun import OTHER_SHAPE, Rerun
 from opdiff._evidence.constants import is_round
 from opdiff._evidence.metrics import gap, mean_size
@@ -41,12 +41,15 @@ class Start:
         rounded: storages that are rounded to a dtype, as the other side holds them.
         loose: leaves of which the other side has no copy, and which may have been computed.
         arguments: by op, those that stand for the same number as the other side's.
+        products: by op, the outputs of costly matmuls, which a later twin need not repeat.
     """
 
     borrowed: dict[Version, tuple[Value, Value]] = field(default_factory=dict)
     rounded: dict[Version, torch.dtype] = field(default_factory=dict)
     loose: set[Version] = field(default_factory=set)
     arguments: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    products: dict[int, dict[int, Tensor]] = field(default_factory=dict)
+    room: int = 1 << 25  # for elements of those
 
 
 class Twin(Rerun):
@@ -60,6 +63,7 @@ class Twin(Rerun):
         keeps_choices: take the recorded indices, where they were picked by comparing floats.
         shake: unless 0, the seed of noise, as large as their error, on numbers that it must trust.
         adjust: applied to each floating output, with its part and its recorded value.
+        operands: the same, for each input.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class Twin(Rerun):
         keeps_choices: bool = False,
         shake: int = 0,
         adjust: Adjust | None = None,
+        operands: Adjust | None = None,
     ) -> None:
         super().__init__()
         self.flipped: Op | None = None  # the first op to choose otherwise than it did in the run
@@ -77,14 +82,15 @@ class Twin(Rerun):
         self.as_recorded: dict[int, CannotReplay] = {}
         self._graph, self._start, self._adjust = graph, start or Start(), adjust
         self._is_paired, self._keeps_choices = start is not None, keeps_choices
-        self._shake = shake
+        self._shake, self._operands = shake, operands
         self._blur = np.zeros(len(graph.trace))
         self._numbers: dict[float, float] = {}  # what Python read in the run, and in the twin
         self._expiring: list[tuple[int, Version]] = []
         self._kept: set[Version] = set()
 
-    def play(self, indices: Iterable[int]) -> Iterator[Op]:
+    def play(self, indices: Iterable[int], keeping: Iterable[Value] = ()) -> Iterator[Op]:
         """Yields each op once it has run, while its outputs can still be read."""
+        self._kept = {value.version for value in keeping}
         for index in indices:
             while self._expiring and self._expiring[0][0] < index:
                 self.shadows.pop(heapq.heappop(self._expiring)[1], None)
@@ -96,8 +102,7 @@ class Twin(Rerun):
             yield op
 
     def values(self, indices: Iterable[int], wanted: Sequence[Value]) -> list[Tensor]:
-        self._kept = {value.version for value in wanted}
-        for _ in self.play(indices):
+        for _ in self.play(indices, wanted):
             pass
         return [self.read(value) for value in wanted]
 
@@ -163,10 +168,23 @@ class Twin(Rerun):
 
     def _replay(self, part: Part) -> dict[int, Tensor]:
         op = part.op
+        if adjust := self._operands:
+            return replay(part, lambda value: adjust(part, value, self.read(value)))
+        is_plain = self._is_paired and not (self._shake or self._adjust or self._keeps_choices)
+        if is_plain and large_weight(op):
+            return self._product(part)
         if self._is_paired or op.name not in tables.KINKS:
             return super()._replay(part)
         kinks = [value for name in tables.KINKS[op.name] for value in op.values_of(name)]
         return replay(part, lambda value: value.peek() if value in kinks else self.read(value))
+
+    def _product(self, part: Part) -> dict[int, Tensor]:
+        start, size = self._start, part.output_values[0].numel
+        if (found := start.products.get(part.op.index)) is None:
+            found = super()._replay(part)
+            if size <= start.room:
+                start.products[part.op.index], start.room = found, start.room - size
+        return dict(found)
 
     def _instead(self, part: Part, reason: CannotReplay) -> dict[int, Tensor]:
         op = part.op
@@ -213,7 +231,7 @@ class Twin(Rerun):
             memory = self._memory(earlier)
         is_spare = self._graph.last_reads[earlier.version[1]] <= value.version[1]
         is_own = is_spare and self.has_computed(earlier) and earlier.version not in self._kept
-        return memory.to(wide_dtype(value.dtype), copy=not is_own)
+        return memory.to(wide_dtype(value.dtype), copy=not is_own or torch.is_grad_enabled())
 
     def _memory(self, value: Value) -> Tensor:
         """All of a storage that the twin has not written."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff._blame.detours import detour
 from opdiff._blame.explanations import outside_tolerance
 from opdiff._blame.growth import harm_by_estimate
 from opdiff._blame.ledger import Ledger
@@ -17,6 +18,7 @@ from opdiff._blame.precision import Precision
 from opdiff._blame.rules import Rules
 from opdiff._blame.shares import contributions
 from opdiff._blame.steering import Steered
+from opdiff._blame.symptoms import ACCUMULATED
 from opdiff._check.kernels import Checks
 from opdiff._check.replay import ReplayFailed
 from opdiff._compare.admitting import unlike_dumps
@@ -122,6 +124,7 @@ def harmless_rounding(
     precision = Precision(links, results, ledger)
     found = precision.blame(_as_result(links, steered)) if steered and steered.values else []
     found = found or precision.findings(explains_drift=not (ledger.findings or steered))
+    found = [detour(links, f) if f.details["how"] == ACCUMULATED else f for f in found]
     ledger.findings += map(rules.compiled.revise, _with_steering(found, steered, ledger))
     shown = [result for result in pairing.pairs if result not in precision.zeros]
     return Shown(shown, () if ledger.findings else contributions(precision.shares))

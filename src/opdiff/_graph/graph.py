@@ -13,7 +13,7 @@ from opdiff._graph.parts import Part, parts_of
 from opdiff._graph.versions import Versions
 from opdiff._ops import tables, traits
 from opdiff._ops.numbers import as_bits, is_inexact
-from opdiff._trace import Op, Trace, Value
+from opdiff._trace import Frame, Op, Trace, Value
 from opdiff._trace.schema import NONE, Table
 
 # What these files draw and then never use, such as weights that a checkpoint replaces, is harmless.
@@ -181,6 +181,20 @@ class Graph:
         for owners, _, serials in self.trace.columns.inputs():
             np.maximum.at(last, self.trace.columns.values["writer"][serials], owners)
         return last
+
+    @functools.cached_property
+    def sources(self) -> frozenset[Frame]:
+        """The lines that run ops."""
+        firsts = np.unique(self.trace.columns.ops["site"], return_index=True)[1].tolist()
+        return frozenset(filter(None, (self.trace[index].source for index in firsts)))
+
+    def runs(self, op: Op) -> bool:
+        """Whether it has the text of that op's line, which may be of another trace."""
+        return bool(op.source and op.source.code in self._texts)
+
+    @functools.cached_property
+    def _texts(self) -> frozenset[str]:
+        return frozenset(source.code for source in self.sources)
 
     @functools.cached_property
     def dtypes(self) -> frozenset[torch.dtype]:

@@ -1,11 +1,14 @@
-"""Where two programs part, element by element. In float64, a number is its own name.
+"""Where two programs part, element by element.
 
 From the wrong elements of a result, each side is walked back to the numbers that the other side has
-too, in whatever op, layout or batch row. An op that makes new numbers from those alone is a source.
+too, in whatever op, layout or batch row. An op that makes new numbers from those alone is a source,
+unless its line is fair: somewhere, the numbers that it makes lead on to shared ones.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,173 +22,179 @@ from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._graph.parts import Part
 from opdiff._match.links import Links
+from opdiff._match.numbers import Numbers, Sample, sample_of
 from opdiff._match.pairs import ValuePair
 from opdiff._match.twins import Twins
 from opdiff._ops import replayable, traits
 from opdiff._ops.numbers import as_float64
-from opdiff._thresholds import SAME_NUMBER, SAME_PROGRAM
+from opdiff._thresholds import SAME_PROGRAM
 from opdiff._trace import Op, Value, Version
-from opdiff._trace.schema import Table
 
-_MOST_ELEMENTS = 1 << 25  # of one side's twin, all of which is kept
-_MOST_OPS = 20_000
+_MOST_NUMBERS = 1 << 21  # of one side's twin. Past that, they are sampled
+_MOST_ELEMENTS, _MOST_OPS = 1 << 30, 50_000  # the walk holds a byte for each element
+_MASKED = 1e4
 _SMALL_LEAF = 1 << 16  # such as a table, which the other side may compute
-_CHANCE = 0.01  # about how often two different quantities may be taken for one
-
-
-class Numbers:
-    """A set of float64 numbers, in which near ones are the same."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        flat = [as_float64(tensor).reshape(-1).numpy() for tensor in tensors]
-        self._sorted = np.sort(np.concatenate([[-math.inf, math.inf], *flat]))
-        self._slack = min(max(_CHANCE / len(self._sorted), SAME_NUMBER), SAME_PROGRAM / 10)
-
-    def lacks(self, tensor: Tensor) -> Tensor:
-        """Zeros and masks occur everywhere, and are never lacking."""
-        numbers: Table = as_float64(tensor).reshape(-1).numpy()
-        sizes = np.abs(numbers)
-        is_telling = (sizes > 0) & (sizes < 1e30)
-        # A sum that cancels is only as exact as its terms.
-        slack = self._slack * sizes + SAME_NUMBER * sizes[is_telling].sum() / len(sizes) / 100
-        nearest = self._sorted[self._sorted.searchsorted(np.nan_to_num(numbers - slack))]
-        is_lacking = (is_telling & (nearest > numbers + slack)) | np.isnan(numbers)
-        return torch.from_numpy(is_lacking).view(tensor.shape)
 
 
 class Source(NamedTuple):
-    """`used` has the elements of each input that its wrong outputs depend on."""
+    """`used` has the elements of each input that its wrong outputs depend on.
+
+    Of those inputs, the other side lacks the `new` ones.
+    """
 
     op: Op
     used: dict[Value, Tensor]
+    new: list[Value]
+
+
+class Way(NamedTuple):
+    """One side's way to the result.
+
+    Attributes:
+        route: all the ops that lead to it, and those that hand numbers to Python.
+        size: how many elements they write.
+        own: the ops whose numbers the other side lacks, in order.
+        sources: those of them that start from shared numbers.
+    """
+
+    value: Value
+    exact: Tensor
+    route: list[int]
+    size: int
+    own: list[Source]
+    sources: list[Source]
+    walk: "Walk"
 
 
 class Parting(NamedTuple):
-    """Attributes:
-    results: each side's twin of the result.
-    wrong: its elements that differ, if both have one shape.
-    sources: each side's, the earliest first.
-    """
+    """`wrong` has the result's elements that differ, if both sides' have one shape."""
 
-    results: tuple[Tensor, Tensor]
+    ways: dict[Side, Way]
     wrong: Tensor | None
-    sources: dict[Side, list[Source]]
-    twins: dict[Side, Twin]
+    twins: Twins
+
+
+def route_to(graph: Graph, values: Iterable[Value]) -> list[int]:
+    route = graph.upstream(values)
+    reads = np.flatnonzero(graph.have_role("read")[: max(route, default=0)]).tolist()
+    return sorted({*route, *reads})
 
 
 def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | None:
     """None where the way to the result is too long to hold in memory."""
-    results, own = dict(zip(SIDES, values, strict=True)), twins.fresh()
-    routes = {side: links.graphs[side].upstream([results[side]]) for side in SIDES}
-    if (
-        any(value.skipped or not value.numel for value in values)
-        or max(map(len, routes.values())) > _MOST_OPS
-    ):
+    results, graphs = dict(zip(SIDES, values, strict=True)), links.graphs
+    routes = {side: route_to(graphs[side], [results[side]]) for side in SIDES}
+    if any(v.skipped or not v.numel for v in values) or max(map(len, routes.values())) > _MOST_OPS:
         return None
-    ops = {side: [links.graphs[side].trace[at] for at in routes[side]] for side in SIDES}
-    made = {side: [value for op in ops[side] for value in op.output_values] for side in SIDES}
-    if any(
-        sum(v.storage_bytes // v.dtype.itemsize for v in made[s]) > _MOST_ELEMENTS for s in SIDES
-    ):
+    sizes = {side: _size(graphs[side], routes[side]) for side in SIDES}
+    if max(sizes.values()) > _MOST_ELEMENTS:
         return None
-    numbers = {}
-    for side, graph in links.graphs.items():
-        reads = np.flatnonzero(graph.have_role("read")[: max(routes[side], default=0)]).tolist()
-        own[side].values(sorted({*routes[side], *reads}), made[side])
-        numbers[side] = Numbers(list(_all_numbers(links, graph, routes[side], own[side])))
-    a, b = (own[side].read(results[side]) for side in SIDES)
-    wrong = _differing(a, b) if a.shape == b.shape else None
-    sources = {}
-    for side, graph in links.graphs.items():
-        walk = _Walk(links, graph, own[side], numbers[other(side)])
-        sources[side] = walk.back(routes[side], results[side], wrong)
-    return Parting((a, b), wrong, sources, own)
+    thinning = max(sizes.values()) // _MOST_NUMBERS + 1
+    played = {
+        side: _play(links, side, twin, routes[side], results[side], thinning)
+        for side, twin in twins.fresh().items()
+    }
+    a, b = (played[side].exact for side in SIDES)
+    wrong, ways = _differing(a, b) if a.shape == b.shape else None, {}
+    for side, (exact, samples, _) in played.items():
+        walk = Walk(links, side, routes[side], samples, played[other(side)].numbers)
+        route, result = routes[side], results[side]
+        own = walk.back(result, _everything(result) if wrong is None else wrong)
+        sources = _sources(own, walk.fair_ops()) or _sources(own, set())
+        ways[side] = Way(result, exact, route, sizes[side], own, sources, walk)
+    return Parting(ways, wrong, twins)
 
 
 def only_moves(op: Op) -> bool:
     return traits.functional_name(op.name) in replayable.REARRANGEMENTS
 
 
-def _differing(a: Tensor, b: Tensor) -> Tensor:
-    a, b = as_float64(a), as_float64(b)
-    apart = (a - b).abs().masked_fill((a == b) | (a.isnan() & b.isnan()), 0).nan_to_num(math.inf)
-    typical = float(a.abs().nan_to_num(0, 0).median()) if a.numel() else 0.0
-    return apart > min(SAME_PROGRAM * typical, float(apart.max()) / 100 if a.numel() else 0)
-
-
-def _is_plain(value: Value) -> bool:
+def is_plain(value: Value) -> bool:
     return value.dtype.is_floating_point and bool(value.numel) and not value.skipped
 
 
-def _all_numbers(links: Links, graph: Graph, route: list[int], twin: Twin) -> Iterator[Tensor]:
+def _size(graph: Graph, route: list[int]) -> int:
+    return sum(_elements(value) for index in route for value in graph.trace[index].output_values)
+
+
+def _elements(value: Value) -> int:
+    return value.storage_bytes // value.dtype.itemsize
+
+
+def _differing(a: Tensor, b: Tensor) -> Tensor:
+    a, b = as_float64(a), as_float64(b)
+    apart = (a - b).abs().masked_fill_((a == b) | (a.isnan() & b.isnan()), 0).nan_to_num_(math.inf)
+    typical = float(a.flatten()[:: a.numel() // 9973 + 1].abs().nan_to_num(0, 0).median())
+    return apart > min(SAME_PROGRAM * typical, float(apart.max()) / 100)
+
+
+def in_one_row(parting: Parting, side: Side) -> list[Source]:
+    """The way to the first wrong row alone, which says best what operand differs."""
+    way, wrong = parting.ways[side], parting.wrong
+    if wrong is None or wrong.dim() < 2:
+        return way.own
+    rows = wrong.any(-1, keepdim=True)
+    return way.walk.back(way.value, wrong & (rows.flatten().cumsum(0) == 1).view(rows.shape))
+
+
+class _Played(NamedTuple):
+    exact: Tensor
+    samples: dict[Value, Sample]  # of what unlinked ops wrote
+    numbers: Numbers
+
+
+def _play(
+    links: Links, side: Side, twin: Twin, route: list[int], result: Value, thinning: int
+) -> _Played:
     """Code that is written by hand spells out the steps inside the other side's fused ops."""
-    for part in (part for index in route for part in graph.parts(index)):
-        leaves = [v for v in part.inputs if v.writer is None and v.numel <= _SMALL_LEAF]
-        is_new = not traits.is_exact(part.op)
-        yield from map(twin.read, filter(_is_plain, leaves + part.output_values * is_new))
-        if is_new and not links.linked[graph.side][part.op.index]:
-            yield from steps_of(part, twin.read)
+    graph, samples, every, met = links.graphs[side], {}, [], set[Value]()
+    for op in twin.play(route, keeping=[result]):
+        is_new, is_open = not traits.is_exact(op), not links.linked[side][op.index]
+        for part in graph.parts(op.index) if op.output_values else ():
+            leaves = {v for v in part.inputs if v.writer is None and v.numel <= _SMALL_LEAF} - met
+            every += (sample_of(twin.read(v), thinning) for v in filter(is_plain, leaves))
+            met |= leaves
+            for value in filter(is_plain, part.output_values * (is_new or is_open)):
+                samples[value] = sample_of(twin.read(value), thinning)
+                every += [samples[value]] * is_new
+            is_costly = thinning > 1 and traits.functional_name(op.name) in replayable.MATMULS
+            if is_new and is_open and not is_costly:
+                every += (sample_of(step, thinning) for step in steps_of(part, twin.read))
+    return _Played(twin.read(result), samples, Numbers(every, thinning))
 
 
-class _Walk:
-    def __init__(self, links: Links, graph: Graph, twin: Twin, theirs: Numbers) -> None:
-        self._graph, self._twin, self._theirs = graph, twin, theirs
-        self._linked = links.linked[graph.side]
-        self._marks: dict[tuple[Version, int], Tensor] = {}  # over each storage, by element size
-        self._given: set[int] = set()  # ops that only move about what both sides were given
+class _Marks:
+    """Truth values over the elements of each storage."""
 
-    def back(self, route: list[int], result: Value, wrong: Tensor | None) -> list[Source]:
-        for op in map(self._graph.trace.__getitem__, route):
-            inputs = (v for part in self._graph.parts(op.index) for v in part.dependencies)
-            are_given = (v.writer is None or v.writer in self._given for v in inputs)
-            if self._linked[op.index] or (traits.is_exact(op) and all(are_given)):
-                self._given.add(op.index)
-        self._mark(result, torch.ones(result.shape, dtype=torch.bool) if wrong is None else wrong)
-        parts = (part for index in reversed(route) for part in self._graph.parts(index))
-        return list(filter(None, map(self._step, parts)))[::-1]
+    def __init__(self) -> None:
+        self.held: dict[tuple[Version, int], Tensor] = {}  # also by element size
 
-    def _step(self, part: Part) -> Source | None:
-        op, marked = part.op, {}
-        earlier = {after: op.input_values[before] for before, after in op.written.items()}
-        for at, value in zip(part.outputs, part.output_values, strict=True):
-            if (marks := self._marks.get((value.version, value.dtype.itemsize))) is None:
-                continue
-            if (mask := marks.as_strided(value.shape, value.strides, value.offset)).any():
-                marked[at] = mask.clone()
-            is_partial = at in earlier and not value.fills_storage
-            if is_partial and len(self._over(earlier[at])) == len(marks):  # what it left alone
-                rest = marks.clone()
-                _once(value, rest).fill_(False)
-                self._over(earlier[at]).logical_or_(rest)
-        if not marked:
-            return None
-        used = depended_on(part, self._twin.read, marked)
-        inherited = [self._mark_if_new(value, mask) for value, mask in used.items()]
-        return None if any(inherited) or op.index in self._given else Source(op, used)
+    def whole(self, value: Value) -> Tensor | None:
+        return self.held.get((value.version, value.dtype.itemsize))
 
-    def _mark_if_new(self, value: Value, mask: Tensor) -> bool:
-        if value.writer is None or value.writer in self._given or value.skipped or not value.numel:
-            return False
-        if not _is_plain(value):  # an index or a mask is new if the floats behind it are
-            route = self._graph.upstream([value], lambda each: not _is_plain(each))
-            parts = (part for index in route for part in self._graph.parts(index))
-            floats = {each for part in parts for each in part.inputs if _is_plain(each)}
-            wholes = ((each, torch.ones(each.shape, dtype=torch.bool)) for each in floats)
-            return sum(self._mark_if_new(*each) for each in wholes) > 0
-        mask = mask & self._theirs.lacks(self._twin.read(value))
-        self._mark(value, mask)
-        return bool(mask.any())
+    def of(self, value: Value) -> Tensor | None:
+        """None where none is set."""
+        whole = self.whole(value)
+        mask = None if whole is None else whole.as_strided(value.shape, value.strides, value.offset)
+        return mask if mask is not None and mask.any() else None
 
-    def _mark(self, value: Value, mask: Tensor) -> None:
-        marks = self._over(value)
-        places = torch.arange(len(marks)).as_strided(value.shape, value.strides, value.offset)
-        marks[places[mask]] = True
+    def add(self, value: Value, mask: Tensor) -> None:
+        for dim, stride in enumerate(value.strides):
+            mask = mask if stride else mask.any(dim, keepdim=True)
+        _once(value, self._made(value)).logical_or_(mask)
 
-    def _over(self, value: Value) -> Tensor:
-        size = value.dtype.itemsize
-        if (value.version, size) not in self._marks:
-            self._marks[value.version, size] = _unmarked(value.storage_bytes // size)
-        return self._marks[value.version, size]
+    def carry(self, start: Value, end: Value, written: Value) -> None:
+        """From one version of a storage to another, but for the part that lies between them."""
+        if (marks := self.whole(start)) is not None and len(marks) == _elements(end):
+            rest = marks.clone()
+            _once(written, rest).fill_(False)
+            self._made(end).logical_or_(rest)
+
+    def _made(self, value: Value) -> Tensor:
+        if (whole := self.whole(value)) is None:
+            whole = torch.zeros(_elements(value), dtype=torch.bool)
+            self.held[value.version, value.dtype.itemsize] = whole
+        return whole
 
 
 def _once(value: Value, marks: Tensor) -> Tensor:
@@ -194,5 +203,143 @@ def _once(value: Value, marks: Tensor) -> Tensor:
     return marks.as_strided(value.shape, value.strides, value.offset)[once]
 
 
-def _unmarked(count: int) -> Tensor:
-    return torch.zeros(count, dtype=torch.bool)
+def _partly_written(part: Part) -> Iterator[tuple[Value, Value]]:
+    for before, after in part.op.written.items():
+        value = part.op.output_values[after]
+        if after in part.outputs and value.numel and not value.fills_storage:
+            yield part.op.input_values[before], value
+
+
+class Walk:
+    def __init__(
+        self,
+        links: Links,
+        side: Side,
+        route: list[int],
+        samples: dict[Value, Sample],
+        theirs: Numbers,
+    ) -> None:
+        self._graph, self._linked, self._route = links.graphs[side], links.linked[side], route
+        self._lacking = _Marks()
+        self._shared: dict[Value, Tensor] = {}
+        self._given: set[int] = set()  # ops that only move about what both sides were given
+        for op in map(self._graph.trace.__getitem__, route):
+            self._note_lacking(op, samples, theirs)
+
+    def back(self, result: Value, wrong: Tensor) -> list[Source]:
+        """The ops whose numbers the other side lacks and that lead to these elements, in order."""
+        own, marks = [], _Marks()
+        if not self._mark(marks, result, wrong) and self._graph.side == "candidate":
+            marks.add(result, wrong)  # the reference has these numbers, but goes on from them
+        for part, marked in self._backwards(marks):
+            if used := self._used(part, marked):
+                new = [v for value in used for v in self._mark(marks, value, used[value])]
+                own.append(Source(part.op, used, new))
+        return own[::-1]
+
+    def fair_ops(self) -> set[int]:
+        """All runs of an expression whose lacking numbers lead, in any run, to shared ones."""
+        fair, marks, expressions = set(), _Marks(), self._expressions()
+        for part, marked in self._backwards(marks):
+            if marked:
+                fair.add(expressions[part.op.index])
+            if any(self._lacking.of(value) is not None for value in part.inputs):
+                for at, value in zip(part.outputs, part.output_values, strict=True):
+                    if value in self._shared:
+                        sizes = value.peek().abs()  # a masked element says nothing of its inputs
+                        shared = self._shared[value] & (sizes > 0) & (sizes < _MASKED)
+                        marked[at] = marked.get(at, False) | shared
+                for value, mask in self._used(part, marked, is_certain=True).items():
+                    self._mark(marks, value, mask)
+        return {index for index, expression in expressions.items() if expression in fair}
+
+    def _expressions(self) -> dict[int, Hashable]:
+        """Several ops of one name on a line are told apart by their order."""
+        found: dict[int, Hashable] = {}
+        ops = map(self._graph.trace.__getitem__, self._route)
+        for _, run in itertools.groupby(ops, lambda op: (op.site, op.stack)):
+            counts = Counter[Hashable]()
+            for op in run:
+                counts[line := line_of(op)] += 1
+                found[op.index] = line, op.stack[-1:], counts[line]
+        return found
+
+    def _backwards(self, marks: _Marks) -> Iterator[tuple[Part, dict[int, Tensor]]]:
+        """Each part, with what is marked of its outputs by then."""
+        for index in (each for each in reversed(self._route) if each not in self._given):
+            for part in self._graph.parts(index):
+                masks = zip(part.outputs, map(marks.of, part.output_values), strict=True)
+                yield part, {at: mask for at, mask in masks if mask is not None}
+                for before, after in _partly_written(part):
+                    marks.carry(after, before, after)
+            for value in self._graph.trace[index].output_values:
+                if value.writer == index:
+                    marks.held.pop((value.version, value.dtype.itemsize), None)
+
+    def _note_lacking(self, op: Op, samples: dict[Value, Sample], theirs: Numbers) -> None:
+        parts = self._graph.parts(op.index)
+        inputs = (value for part in parts for value in part.dependencies)
+        if self._linked[op.index] or (traits.is_exact(op) and all(map(self._is_given, inputs))):
+            self._given.add(op.index)
+            return
+        for part in parts:
+            for before, after in _partly_written(part):
+                self._lacking.carry(before, after, after)
+            for value in filter(samples.__contains__, part.output_values):
+                lacking, shared = theirs.look_up(samples.pop(value))
+                if lacking.any():
+                    self._lacking.add(value, lacking)
+                if shared.any() and not traits.is_exact(op):
+                    self._shared[value] = shared
+
+    def _is_given(self, value: Value) -> bool:
+        return value.writer is None or value.writer in self._given
+
+    def _used(
+        self, part: Part, marked: dict[int, Tensor], *, is_certain: bool = False
+    ) -> dict[Value, Tensor]:
+        """Without a derivative, all elements may be used, and none is certain to be."""
+        if not marked:
+            return {}
+        everything = {value: _everything(value) for value in part.inputs}
+        is_whole = len(marked) == len(part.outputs) and all(m.all() for m in marked.values())
+        is_simple = sum(not self._is_given(value) for value in part.inputs) < 2
+        if is_whole and is_simple and not traits.is_exact(part.op):
+            return everything
+        found = depended_on(part, marked)
+        return found if is_certain else everything | found
+
+    def _mark(self, marks: _Marks, value: Value, mask: Tensor) -> list[Value]:
+        """Only elements that the other side lacks. Returns the values that had any."""
+        if self._is_given(value) or value.skipped or not value.numel:
+            return []
+        if not is_plain(value):  # an index or a mask is new if the floats behind it are
+            route = self._graph.upstream([value], lambda each: not is_plain(each))
+            parts = (part for index in route for part in self._graph.parts(index))
+            floats = {each for part in parts for each in part.inputs if is_plain(each)}
+            return [v for each in floats for v in self._mark(marks, each, _everything(each))]
+        if (lacking := self._lacking.of(value)) is None or not (mask := mask & lacking).any():
+            return []
+        marks.add(value, mask)
+        return [value]
+
+
+def line_of(op: Op) -> Hashable:
+    """The same for every run of one expression."""
+    return op.source, op.name, repr(traits.scalar_arguments(op))
+
+
+def _sources(own: list[Source], fair: set[int]) -> list[Source]:
+    """An op that only moves numbers about makes none."""
+    found, tainted = [], set()
+    for each in own:
+        inherits = any(value.storage in tainted for value in each.new)
+        if not (inherits or only_moves(each.op) or each.op.index in fair):
+            found.append(each)
+        if inherits or (found and found[-1] is each):
+            tainted.update(value.storage for value in each.op.output_values)
+    return found
+
+
+def _everything(value: Value) -> Tensor:
+    return torch.ones((), dtype=torch.bool).expand(value.shape)

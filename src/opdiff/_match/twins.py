@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.replay import obstacle
-from opdiff._check.twin import EXACT, Twin
+from opdiff._check.twin import EXACT, Adjust, Twin
 from opdiff._evidence.fingerprints import (
     ORDERED,
     SAMPLES,
@@ -37,6 +37,7 @@ from opdiff._thresholds import BLUR, SAME_CALL, SAME_NUMBER, SAME_PROGRAM, ZERO
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import Table
 
+_BUCKETS = 1 << 20
 _PROBES = 3  # one alone now and then misses what a value is sensitive to
 
 
@@ -220,11 +221,11 @@ class Twins:
                 obligations += pair.outputs
         return obligations
 
-    def fresh(self, *, shake: int = 0) -> dict[Side, Twin]:
-        return {
-            side: Twin(graph, self._starts[side], keeps_choices=self._keeps_choices, shake=shake)
-            for side, graph in self._links.graphs.items()
-        }
+    def fresh(self, *, shake: int = 0, operands: Adjust | None = None) -> dict[Side, Twin]:
+        new = functools.partial(
+            Twin, keeps_choices=self._keeps_choices, shake=shake, operands=operands
+        )
+        return {side: new(graph, self._starts[side]) for side, graph in self._links.graphs.items()}
 
     def _play(self, twins: Mapping[Side, Twin]) -> Iterator[tuple[Side, Op | None]]:
         """Both twins, a step at a time. None stands for the moment before the first op."""
@@ -308,6 +309,12 @@ def _nearest(own: Table, theirs: Table) -> Table:
     return apart
 
 
+def _buckets(numbers: Table) -> Table:
+    """By the first 20 bits of the mantissa."""
+    found: Table = numbers.view(np.uint32)[1::2] % _BUCKETS
+    return found
+
+
 class _Sought:
     """Samples of one side's values, and which of them have turned up on the other."""
 
@@ -319,8 +326,12 @@ class _Sought:
         self._numbers = np.append(ordered[is_new], math.inf)
         self._places = self._numbers.searchsorted(samples, "right") - 1
         self._is_met = np.zeros(len(self._numbers), bool)
+        self._is_near = np.zeros(_BUCKETS, bool)  # which spares most numbers the search
+        for edge in (1 - 2 * SAME_NUMBER, 1 + 2 * SAME_NUMBER):
+            self._is_near[_buckets(self._numbers * edge)] = True
 
     def meet(self, numbers: Table) -> None:
+        numbers = numbers[self._is_near[_buckets(numbers)]]
         slack = SAME_NUMBER * np.abs(numbers)
         at = self._numbers.searchsorted(numbers - slack)
         self._is_met[at[self._numbers[at] <= numbers + slack]] = True

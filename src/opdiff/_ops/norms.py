@@ -1,4 +1,4 @@
-"""Formulas for the batch and RMS norms that only accelerators have."""
+"""Formulas for the norms that only accelerators have, and the textbook steps of any norm."""
 
 from collections.abc import Callable
 from typing import Any
@@ -108,6 +108,31 @@ def _npu_add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float, **_: Any
 ) -> tuple[Tensor, ...]:
     return *_rms(x1 + x2, gamma, gamma.dim(), epsilon), x1 + x2
+
+
+def normalising_steps(name: str, arguments: dict[str, Any]) -> list[Tensor]:
+    """What a norm that is written by hand computes. torch's decompositions fold much of it away."""
+    x, gain = arguments.get("input"), arguments.get("weight")
+    if not isinstance(x, Tensor) or not x.numel():
+        return []
+    if name.endswith("layer_norm"):
+        groups = x.flatten(-len(arguments["normalized_shape"]))
+    elif name.endswith("group_norm"):
+        groups = x.reshape(len(x), arguments.get("group") or arguments["num_groups"], -1)
+    elif name.endswith("batch_norm"):
+        x = x.transpose(0, 1)
+        groups = x.reshape(len(x), -1)
+    else:
+        return []
+    centred = groups - groups.mean(-1, keepdim=True)
+    squares = centred.square()
+    variance = squares.mean(-1, keepdim=True)
+    spread = variance + arguments.get("eps", arguments.get("epsilon", 0))
+    normalised = (centred / spread.sqrt()).view(x.shape)
+    steps = [centred, squares, squares.sum(-1), variance, spread, spread.sqrt(), normalised]
+    if gain is not None and not name.endswith("layer_norm"):
+        normalised = normalised.movedim(int(name.endswith("group_norm")), -1)
+    return steps if gain is None else [*steps, normalised * gain]
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {

@@ -25,6 +25,7 @@ _BY_SYMPTOM = {
     "stalled sum": "Keep the running total in float32.",
     "flipped choice": "Compute the scores that the choice depends on in float32.",
     "accumulated rounding": "Keep the weights, or more of the layers up to here, in float32.",
+    "narrow copy": "Keep the wide tensor, in checkpoints too, and do not rebuild it.",
     "lost digits": "Do this op and the next in a wider dtype, or rearrange them not to cancel.",
 }
 
