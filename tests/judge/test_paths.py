@@ -11,7 +11,7 @@ from support import ROOT, assert_match, trace_of
 import opdiff
 
 CASES = sorted((ROOT / "tests" / "paths").glob("*.py"))
-SEEN_AT_ANOTHER_LINE = {"lora_merge_bias_unscaled", "resume_loses_master_weights"}
+SEEN_AT_ANOTHER_LINE = {"scan_sums_target_chunks"}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -38,7 +38,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
     found = dataclasses.replace(first, message=first.message.partition(IN_THE_END)[0].rstrip())
     if not _is_an_edit(links, first):
         found = _by_a_factor(links, parting, both, _first_source(links, parting, found))
-    found = with_origin(links, found, parting)
+    found = _badly_quantised(links, found) or with_origin(links, found, parting)
     effect, details = _effect(parting, b, pairing.twins.apart((a.value, b.value)))
     message, details = f"{found.message} {effect}", {**found.details, **details}
     found = dataclasses.replace(found, message=message, details=details)
@@ -138,6 +138,24 @@ def _by_a_factor(
         details = {**found.details, "missing_term": True}
         return dataclasses.replace(found, message=message, details=details, counterpart=place)
     return found
+
+
+def _badly_quantised(links: Links, found: Finding) -> Finding | None:
+    graph = links.graphs[found.side]
+    behind = graph.upstream(graph.trace[found.index].output_values)
+    for weight, code, restored, _ in links.leaves.quantised[found.side]:
+        ops = map(graph.trace.__getitem__, () if restored else behind)
+        if op := next(
+            (op for op in ops if code.storage in {v.storage for v in op.input_values}), None
+        ):
+            message = (
+                f"Its {code} is a quantised copy of the {other(found.side)}'s "
+                f"`{weight.label or weight}`, but no scale and zero point that the {found.side} "
+                "uses turn it back into that."
+            )
+            details = {"quantised": weight.label or None}
+            return Finding.at(op, found.side, "input", message, details=details)
+    return None
 
 
 def _in_forward(links: Links, op: Op) -> Op:

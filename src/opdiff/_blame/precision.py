@@ -294,6 +294,8 @@ class Precision:
             own = [Share(rerun.side, rerun.onset()[0], 1.0)] if rerun.route else []
         if sum(each.share for each in own) < 0.5 or (top := own[0]).op.kind == "compiled":
             return None
+        if top.is_quantised:  # which was asked for
+            return None
         registered = traits.registration(top.op)
         if not top.leaf and Tolerance(registered.rtol, registered.atol).is_given:
             return None  # the user has accepted this op's error

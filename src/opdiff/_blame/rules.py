@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from opdiff._blame import explanations
+from opdiff._blame.bits import first_other_bits
 from opdiff._blame.compiled.calls import CompiledCalls
 from opdiff._blame.jumps import jump, overflow, unseen_write
 from opdiff._blame.kernels import wrong_kernel
@@ -73,9 +74,20 @@ class Rules:
                 self._at_result(mismatch)
         if self._lone_skip and not self.steered:
             self.steered = self._lone_skip
+        self._by_bits()
         found = sharpened(self._links, self._pairing, self._ledger.findings)
         known = set(map(id, self._ledger.findings))
         self._ledger.findings = [f if id(f) in known else self.compiled.revise(f) for f in found]
+
+    def _by_bits(self) -> None:
+        """Where the sides' shapes differ, there is no aligned op to hold to a tolerance of 0."""
+        links, findings = self._links, self._ledger.findings
+        if not (findings and self._tolerance == Tolerance(0, 0) and links.can_be_rerun):
+            return
+        is_aligned = links.marks[findings[0].side][findings[0].index] & Mark.OUTSIDE
+        if findings[0].cause == "structure" or not is_aligned:
+            found = first_other_bits(links)
+            findings[:] = [found] if found else findings
 
     def _first_row(self) -> int:
         """Nothing before it can be a finding, or bear on one."""

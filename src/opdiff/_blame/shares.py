@@ -13,6 +13,7 @@ from opdiff._blame.damage import joint_gap
 from opdiff._check.replay import CannotReplay, obstacle, replay
 from opdiff._evidence.metrics import differences, norm
 from opdiff._findings import SIDES, Contribution, Side
+from opdiff._findings.wording import other
 from opdiff._graph.parts import Part
 from opdiff._match.links import Links
 from opdiff._match.pairs import ValuePair
@@ -38,6 +39,7 @@ class Share(NamedTuple):
     op: Op
     share: float
     leaf: ValuePair | None = None  # the narrow form, and the wide one
+    is_quantised: bool = False  # then `leaf` is the weight, and what the other side makes of it
 
 
 def shares_of(links: Links, results: Sequence[ResultPair]) -> list[Share]:
@@ -65,10 +67,16 @@ def contributions(shares: Sequence[Share]) -> tuple[Contribution, ...]:
         return ()
     whole = max(sum(each.share for each in shares if each.share > 0), 1.0)
     return tuple(
-        Contribution(each.op.name, each.side, each.op.source, each.share / whole)
-        for each in [each for each in shares if not each.leaf][:_SHOWN]
+        _contribution(each, whole)
+        for each in [each for each in shares if each.is_quantised or not each.leaf][:_SHOWN]
         if each.share / whole >= _SMALLEST_SHARE
     )
+
+
+def _contribution(share: Share, whole: float) -> Contribution:
+    op, side = share.op, other(share.side) if share.is_quantised else share.side
+    weight = (share.leaf[0].label or str(share.leaf[0])) if share.leaf else None
+    return Contribution(op.name, side, op.source, share.share / whole, weight)
 
 
 def route_of(
@@ -135,7 +143,10 @@ def _shares(
             memory = _differentiable(value)
             (seed,) = _gradients([value.window(memory)], [direction.reshape(value.shape)], [memory])
         _accumulate(sensitivity, value.version, seed)
-    casts = links.leaves.cast_on(side)
+    # The float side's weight stands in for the code, which has no derivative.
+    copies = links.leaves.quantised[other(side)]
+    restored = {q.weight.version: (q.weight, q.restored) for q in copies if q.restored}
+    casts = links.leaves.cast_on(side) | restored
     for part in (part for index in reversed(route) for part in graph.parts(index)):
         if not any(value.version in sensitivity for value in part.output_values):
             continue
@@ -151,7 +162,7 @@ def _shares(
             narrow, wide = casts[version]
             error = differences(wide.peek(), narrow.peek())[2].nan_to_num_(0, 0, 0)
             share = float((narrow.window(sensitivity.pop(version)) * error).sum())
-            yield Share(side, part.op, share, (narrow, wide))
+            yield Share(side, part.op, share, (narrow, wide), version in restored)
 
 
 def _gradients(outputs: list[Tensor], weights: list[Tensor], of: list[Tensor]) -> Sequence[Tensor]:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from opdiff._check.budget import shaken
-from opdiff._check.replay import CannotReplay, large_weight, replay
+from opdiff._check.replay import CannotReplay, large_weight, obstacle, replay
 from opdiff._check.rerun import OTHER_SHAPE, Rerun
+from opdiff._check.unrounding import keeps_codes, unrounded
 from opdiff._evidence.constants import is_round
 from opdiff._evidence.metrics import gap, mean_size
 from opdiff._evidence.rounding import working_unit
@@ -41,6 +42,7 @@ class Start:
         rounded: storages that are rounded to a dtype, as the other side holds them.
         loose: leaves of which the other side has no copy, and which may have been computed.
         arguments: by op, those that stand for the same number as the other side's.
+        quantisers: the ops whose rounding to whole numbers is left out.
         products: by op, the outputs of costly matmuls, which a later twin need not repeat.
     """
 
@@ -48,6 +50,7 @@ class Start:
     rounded: dict[Version, torch.dtype] = field(default_factory=dict)
     loose: set[Version] = field(default_factory=set)
     arguments: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    quantisers: set[int] = field(default_factory=set)
     products: dict[int, dict[int, Tensor]] = field(default_factory=dict)
     room: int = 1 << 25  # for elements of those
 
@@ -86,6 +89,7 @@ class Twin(Rerun):
         self._blur = np.zeros(len(graph.trace))
         self._numbers: dict[float, float] = {}  # what Python read in the run, and in the twin
         self._expiring: list[tuple[int, Version]] = []
+        self._codes: set[Version] = set()  # what a quantiser gave, until it is scaled back
         self._kept: set[Version] = set()
 
     def play(self, indices: Iterable[int], keeping: Iterable[Value] = ()) -> Iterator[Op]:
@@ -148,6 +152,12 @@ class Twin(Rerun):
             return {}
         if any(value.version in self._start.borrowed for value in part.output_values):
             self._blur[op.index] = 0.0
+            return {}
+        has_codes = self._codes and any(value.version in self._codes for value in part.inputs)
+        if (has_codes or op.index in self._start.quantisers) and not obstacle(op):
+            for value, tensor in unrounded(part, self.read).items():
+                self._write(value, tensor, None)
+                self._codes.update([value.version] * keeps_codes(part))
             return {}
         outputs = super()._compute(part, has_garbage=self._is_paired)
         chooses = any(is_inexact(value.dtype) for value in part.inputs)

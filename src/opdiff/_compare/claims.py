@@ -80,12 +80,22 @@ def same_program(links: Links, pairing: Pairing, ledger: Ledger) -> None:
     if pairing.twins:
         _weigh_twins(links, pairing.twins, pairing.pairs, ledger)
     for side in SIDES:
+        if note := _what_is_quantised(links, side):
+            ledger.notes.append(note)
         names = list(dict.fromkeys(result.name for own, result in pairing.asides if own == side))
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
         if names:
             ledger.notes.append(
                 f"Only the {side} gives the {names[0]}{more}, which was not compared"
             )
+
+
+def _what_is_quantised(links: Links, side: Side) -> str:
+    weights = sum(each.restored is not None for each in links.leaves.quantised[side])
+    first = min(links.leaves.quantisers[side], default=None)
+    facts = [f"{weights:,} of the {other(side)}'s weights"] * bool(weights)
+    facts += [] if first is None else [f"tensors at {links.graphs[side].trace[first].source}"]
+    return f"The {side} quantises {' and '.join(facts)}, which counts as rounding" * bool(facts)
 
 
 def _weigh_twins(links: Links, twins: Twins, pairs: list[ResultPair], ledger: Ledger) -> None:

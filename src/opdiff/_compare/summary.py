@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff._blame.damage import drift_per_step
 from opdiff._blame.ledger import Ledger, in_order
+from opdiff._blame.probabilities import log_probabilities
 from opdiff._check.kernels import Checks
 from opdiff._compare.claims import Shown
 from opdiff._evidence.metrics import Tolerance
@@ -99,6 +100,7 @@ def summarised(
         ),
         drift=drift_per_step(shown.results),
         contributions=shown.contributions,
+        log_probabilities=tuple(log_probabilities(links, shown.results)),
         basis=_basis(links),
     )
 

@@ -161,12 +161,35 @@ class Estimate:
 
 @dataclass(frozen=True, slots=True)
 class Contribution:
-    """The share of a result's drift that the rounding of one line's ops accounts for."""
+    """The share of a result's drift that the rounding of one line's ops accounts for.
+
+    With `quantised`, it is the share of that weight's having been quantised on `side`.
+    """
 
     op: str
     side: Side
     source: Frame | None
     share: float
+    quantised: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LogProbabilities:
+    """How far apart a result is that holds log-probabilities, in nats.
+
+    `gaps` has the candidate's less the reference's, for each token: the one given, or the
+    reference's likeliest. `kl` is the mean over the tokens of KL(reference, candidate). Where the
+    result has only the chosen tokens it is an estimate, which takes them for the reference's draws.
+    """
+
+    name: str
+    tokens: int
+    mean_gap: float
+    largest_gap: float
+    worst_token: int
+    kl: float
+    is_estimate: bool
+    gaps: tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,6 +263,7 @@ class Outcome:
     zoom: Mapping[Side, Zoom] = field(default_factory=dict)
     drift: tuple[Drift, ...] = ()
     contributions: tuple[Contribution, ...] = ()
+    log_probabilities: tuple[LogProbabilities, ...] = ()
     agreeing_before: int = 0
     inheriting: int = 0
     token: Token | None = None

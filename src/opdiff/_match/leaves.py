@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.twin import Start, Twin
+from opdiff._check.unrounding import ROUNDS
 from opdiff._evidence.blind import blind_bound
 from opdiff._evidence.constants import same_data
 from opdiff._evidence.metrics import gap, is_mask, same_bytes, value_gap
@@ -18,6 +19,7 @@ from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._graph.versions import on_sides
 from opdiff._match.pairs import ValuePair
+from opdiff._match.quantised import Quantised, quantised_copies, quantisers
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._thresholds import RELATED
@@ -33,6 +35,9 @@ class Leaves:
     def __init__(self, graphs: Mapping[Side, Graph]) -> None:
         self.pairs: dict[Version, tuple[ValuePair, bool]] = {}  # by the candidate's; if the same
         self.first_gap = math.inf  # the step in which the sides first differ at all
+        # What only that side quantises: weights before the recording, and by ops within it.
+        self.quantised: dict[Side, list[Quantised]] = {side: [] for side in SIDES}
+        self.quantisers: dict[Side, set[int]] = {side: set() for side in SIDES}
         self._graphs, self._unmeasured = graphs, 0.0
         self._known: dict[tuple[int, int], bool] = {}
 
@@ -123,6 +128,7 @@ class Leaves:
             side: {at: v for at, v in leaves.items() if v.content_hash not in hashes[other(side)]}
             for side, leaves in rest.items()
         }
+        self._start_from_codes(starts, rest)
         for side, leaves in rest.items():
             _find_copies(starts[side], list(leaves.values()), list(rest[other(side)].values()))
         for side, start in starts.items():
@@ -134,6 +140,22 @@ class Leaves:
                         start.borrowed[leaf.version] = leaf, held_in(exact.view(-1), leaf, layout)
                         break
         return starts
+
+    def _start_from_codes(
+        self, starts: dict[Side, Start], rest: dict[Side, dict[Version, Value]]
+    ) -> None:
+        """The float side starts from what the codes stand for, and the other does not round."""
+        for side in SIDES:
+            weights, graph = rest[other(side)], self._graphs[side]
+            if not any(op for name in ROUNDS for op in self._graphs[other(side)].trace.named(name)):
+                starts[side].quantisers = self.quantisers[side] = quantisers(graph)
+            self.quantised[side] = list(quantised_copies(list(weights.values()), graph))
+            for weight, code, restored, parameters in self.quantised[side]:
+                if restored:
+                    starts[other(side)].borrowed[weight.version] = weight, restored
+                    weights.pop(weight.version, None)
+                    for value in (code, *parameters):
+                        rest[side].pop(value.version, None)
 
 
 def share(starts: Mapping[Side, Start], values: ValuePair, is_same: bool = True) -> None:

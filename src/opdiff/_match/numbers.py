@@ -61,6 +61,11 @@ class Numbers:
         found.sort()
         return found
 
+    def holds_any(self, sample: Sample) -> bool:
+        slack = _EXACTLY * np.abs(sample.numbers)
+        at = self._sorted.searchsorted(np.nan_to_num(sample.numbers - slack))
+        return bool((self._sorted[at] <= sample.numbers + slack).any())
+
     def look_up(self, sample: Sample) -> Found:
         """Zeros and masks occur everywhere, and are neither lacking nor shared.
 

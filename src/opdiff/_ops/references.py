@@ -62,7 +62,18 @@ def _split_qkv(qkv: Tensor, qkv_bias: Tensor, num_heads: int, **_: Any) -> tuple
     return query * query.shape[-1] ** -0.5, key, value
 
 
+def _int_mm(self: Tensor, mat2: Tensor, **_: Any) -> Tensor:
+    product = self.double() @ mat2.double()  # exact, up to 2**39 terms
+    return product if self.is_floating_point() else product.int()
+
+
+def _int8_weight_mm(self: Tensor, mat2: Tensor, scales: Tensor, **_: Any) -> Tensor:
+    return self @ mat2.double().T * scales
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
+    "aten._int_mm": _int_mm,
+    "aten._weight_int8pack_mm": _int8_weight_mm,
     **attention.FORMULAS,
     **dropout.FORMULAS,
     **norms.FORMULAS,

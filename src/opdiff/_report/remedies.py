@@ -30,7 +30,14 @@ _BY_SYMPTOM = {
 }
 
 
+_BY_ORIGIN = {
+    "detached": "Remove the detach, or have the other side cut the gradient there too.",
+    "stale": "Make the copy again after each update, or clear the cache that holds it.",
+}
 _BY_RELATION = {
+    "extra_term": "Look for a term that is added twice, or that the other side leaves out.",
+    "missing_term": "Add the term that the reference has.",
+    "scale": "Look for a scale that one side leaves out or applies twice, or a sum for a mean.",
     "factor": "Look for a scale that one side leaves out or applies twice, or a sum for a mean.",
     "offset": "Look for a constant term that one side leaves out or adds twice.",
     "transposed": "Look for a transpose that one side leaves out.",
@@ -43,6 +50,12 @@ _BY_RELATION = {
 def remedy(finding: Finding) -> str:
     if finding.cause == "precision":
         return _BY_SYMPTOM[finding.details["how"]]
+    if finding.details.get("origin") in _BY_ORIGIN:
+        return _BY_ORIGIN[finding.details["origin"]]
+    if "bit_exact" in finding.details:
+        return "Give this op the same shapes on both sides, or use a batch-invariant kernel."
+    if "quantised" in finding.details:
+        return "Check the scale, the zero point and the axis that this weight was quantised by."
     if finding.cause == "structure" and (known := _BY_RELATION.keys() & finding.details):
         return next(text for name, text in _BY_RELATION.items() if name in known)
     if "uninitialised" in finding.details:

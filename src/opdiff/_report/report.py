@@ -86,6 +86,7 @@ class Report:
                     "notes": outcome.notes,
                     "drift": outcome.drift,
                     "contributions": outcome.contributions,
+                    "log_probabilities": outcome.log_probabilities,
                     "first_differing_token": outcome.token,
                     "confirmation": self.confirmation,
                     "tolerance": self._tolerance._asdict() if self._tolerance.is_given else None,

@@ -19,7 +19,9 @@ _NOTES = 4
 
 
 def render(outcome: Outcome, context: Context) -> str:
-    token = paragraph(sentences.first_token(outcome.token))
+    token = _paragraphs(
+        [sentences.log_probabilities(outcome), sentences.first_token(outcome.token)]
+    )
     blocks = [[sentences.headline(outcome, context)]]
     if outcome.findings:
         culprit = outcome.findings[0]
@@ -127,7 +129,7 @@ def _drift(outcome: Outcome) -> list[str]:
         rows = [[f"step {steps[at].step}", _drift_of(steps[at])] for at in shown]
         lines = ["  The results drifted, in relative L2:", *table(rows, "    ")]
     if shares := outcome.contributions[:3]:
-        rows = [[f"{int(100 * s.share + 1e-6):3}%", s.op, str(s.source or "")] for s in shares]
+        rows = [[f"{int(100 * s.share + 1e-6):3}%", *sentences.rounding_of(s)] for s in shares]
         lines += ["  The rounding that adds most to the drift:", *table(rows, "    ")]
     return lines
 

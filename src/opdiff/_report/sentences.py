@@ -10,6 +10,7 @@ from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import (
     SIDES,
     Confirmation,
+    Contribution,
     Finding,
     Metrics,
     Outcome,
@@ -31,6 +32,12 @@ _KINDS = {
     "gradient": "gradient",
     "weight": "updated weight",
     "tensor": "unnamed tensor",
+}
+_ORIGINS = {
+    "number": "Its number comes from here, for",
+    "backward": "In the backward itself",
+    "detached": "The gradient is cut at",
+    "stale": "The update that it misses",
 }
 _PROOFS = {  # the weakest first
     "values": "Where other ops made them, they are as close as is allowed.",
@@ -105,6 +112,22 @@ def results(outcome: Outcome) -> str:
     return f"Results compared: {listed}. {proof}{furthest * bool(worst.relative_l2)}"
 
 
+def log_probabilities(outcome: Outcome) -> str:
+    return " ".join(
+        f"As log-probabilities, `{each.name}` differs by {number(each.mean_gap)} a token, over "
+        f"{counted(each.tokens, 'token')}, and by {number(each.largest_gap)} at token "
+        f"{each.worst_token}. The KL divergence is {'about ' * each.is_estimate}{number(each.kl)}."
+        for each in outcome.log_probabilities
+    )
+
+
+def rounding_of(share: Contribution) -> tuple[str, str]:
+    """What rounds, and where."""
+    if share.quantised:
+        return "quantising", share.quantised
+    return share.op, str(share.source or "")
+
+
 def whose(finding: Finding) -> str:
     return finding.side if finding.rank is None else f"{finding.side}, rank {finding.rank}"
 
@@ -115,7 +138,8 @@ def places(finding: Finding) -> list[tuple[str, Place]]:
     found = [(f"Instead, on the {counterpart.side}", counterpart)] if counterpart else []
     if counterpart and (counterpart.op, counterpart.source) == (finding.op, finding.source):
         found = []
-    return found + ([("Its operand comes from", origin)] if origin else [])
+    title = _ORIGINS.get(finding.details.get("origin", ""), "Its operand comes from")
+    return found + ([(title, origin)] if origin else [])
 
 
 def explanation(finding: Finding) -> list[str]:

@@ -1,0 +1,156 @@
+"""Quantising is rounding. Finds the weights and the ops by which only one side quantises."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opdiff._check.unrounding import CLAMPS, ROUNDS, SHIFTS
+from opdiff._graph.graph import Graph
+from opdiff._ops import traits
+from opdiff._ops.numbers import is_raw, unit
+from opdiff._trace import Layout, Op, Value
+from opdiff._trace.schema import NONE
+
+_NEAR = 12  # ops around a code's first use, among which its scale and zero point are
+_FEWEST, _ALIKE = 32, 0.7  # elements, and their correlation with the weight's
+
+
+class Quantised(NamedTuple):
+    """`restored` is what the `code` stands for. It is None if no scale that the side has fits."""
+
+    weight: Value
+    code: Value
+    restored: Value | None
+    parameters: tuple[Value, ...] = ()
+
+
+def _is_a_code(value: Value) -> bool:
+    is_byte = value.dtype.itemsize == 1 and value.dtype != torch.bool and not is_raw(value.dtype)
+    return is_byte and not value.skipped
+
+
+def quantisers(graph: Graph) -> set[int]:
+    """The ops that round to a whole number, which is then clamped or held in a byte."""
+
+    def is_one(op: Op) -> bool:
+        before, versions = graph.writer(op.input_values[0]), {op.output_values[0].version}
+        for later in map(graph.trace.__getitem__, range(op.index + 1, len(graph.trace))[:_NEAR]):
+            name = traits.functional_name(later.name)
+            if versions.isdisjoint(value.version for value in later.input_values):
+                continue
+            if name in CLAMPS or any(map(_is_a_code, later.output_values)):
+                return True
+            if name in SHIFTS or traits.role(later) == "move":
+                versions.update(value.version for value in later.output_values)
+        return bool(before and traits.functional_name(before.name) in CLAMPS)
+
+    return {op.index for name in ROUNDS for op in graph.trace.named(name) if is_one(op)}
+
+
+def quantised_copies(weights: Sequence[Value], graph: Graph) -> Iterator[Quantised]:
+    """Of the other side's weights, among what this side was given."""
+    values = graph.trace.columns.values
+    layouts, firsts = np.unique(values["layout"], return_index=True)
+    narrow = [_is_a_code(graph.trace.value(serial)) for serial in firsts.tolist()]
+    serials = np.flatnonzero(
+        np.isin(values["layout"], layouts[narrow]) & (values["writer"] == NONE)
+    )
+    codes = {v.storage: v for v in map(graph.trace.value, reversed(serials.tolist()))}
+    uses: dict[int, int] = {}
+    for owners, _, given in graph.trace.columns.inputs() if codes else ():
+        storages = values["storage"][given]
+        for at in np.flatnonzero(np.isin(storages, list(codes))).tolist():
+            uses.setdefault(int(storages[at]), int(owners[at]))
+    for code in (each for each in codes.values() if each.storage in uses):
+        alike = [w for w in weights if w.numel == code.numel >= _FEWEST and len(w.shape) > 1]
+        found = [
+            _fitted(weight, code, is_turned, graph, uses[code.storage])
+            for weight, is_turned in itertools.product(alike, (False, True))
+            if _correlates(weight, code, is_turned)
+        ]
+        yield from [each for each in found if each.restored][:1] or found[:1]
+
+
+def _laid_like(code: Value, weight: Value, is_turned: bool) -> Tensor:
+    rows = code.peek()
+    return (rows.reshape(len(rows), -1).T if is_turned else rows).reshape(weight.shape)
+
+
+def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
+    if is_turned and code.shape != weight.shape[::-1]:
+        return False
+    first = (weight.peek(), code.peek().T if is_turned else code.peek())
+    heads = [each[:_FEWEST].reshape(-1)[:_FEWEST].double() for each in first]
+    return float(torch.corrcoef(torch.stack(heads))[0, 1]) > _ALIKE
+
+
+def _fitted(weight: Value, code: Value, is_turned: bool, graph: Graph, use: int) -> Quantised:
+    """By the tensor, by rows, by columns or by groups along either."""
+    around = range(max(use - _NEAR, 0), min(use + _NEAR, len(graph.trace)))
+    ops = [graph.trace[at] for at in sorted(around, key=lambda at: abs(at - use))]
+    given = {v.storage: v for op in ops for v in op.input_values if v.writer is None and v.numel}
+    small = [v for v in given.values() if not v.skipped and v.numel < code.numel]
+    numbers = (x for op in ops for x in traits.scalar_arguments(op).values())
+    options: list[tuple[Tensor, tuple[Value, ...]]] = [
+        (v.peek().double().reshape(-1, 1), (v,)) for v in small if code.numel % v.numel == 0
+    ]
+    options += [
+        (torch.tensor([[x]], dtype=torch.float64), ())
+        for x in dict.fromkeys([0, *(x for x in numbers if type(x) in (int, float))])
+    ]
+    options.sort(key=lambda option: bool(option[1] or option[0].any()))  # no zero point first
+    exact, rounded = weight.peek(), _laid_like(code, weight, is_turned)
+    for by_columns in (False, True):
+        grouped = [_turned(each, by_columns).reshape(-1) for each in (exact, rounded)]
+        for (scale, own), (zero, its) in itertools.product(options, options):
+            slack = 2 * max(unit(v.dtype) for v in (weight, *own))
+            is_fit = len(zero) in (1, len(scale)) and bool((scale > 0).all())
+            if is_fit and _rounds_to(
+                *(each.view(len(scale), -1) for each in grouped), scale, zero, slack
+            ):
+                restore = functools.partial(
+                    _restored, code, weight, is_turned, by_columns, scale, zero
+                )
+                strides = torch.empty(weight.shape, device="meta").stride()
+                layout = Layout(torch.float64, weight.shape, strides, weight.device)
+                restored = dataclasses.replace(
+                    weight,
+                    layout=layout,
+                    offset=0,
+                    storage_bytes=8 * weight.numel,
+                    content_hash=None,
+                    read_memory=restore,
+                )
+                return Quantised(weight, code, restored, (*own, *its))
+    return Quantised(weight, code, None)
+
+
+def _turned(tensor: Tensor, by_columns: bool) -> Tensor:
+    return tensor.transpose(0, 1) if by_columns else tensor
+
+
+def _rounds_to(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor, slack: float) -> bool:
+    """Every element, to the nearest code. One group is tried first, since most guesses fail."""
+    for rows in (slice(1), slice(None)):
+        exact = groups[rows] / scale[rows] + zero[rows]
+        step = 0.5
+        if codes.is_floating_point():
+            step = torch.finfo(codes.dtype).tiny * unit(codes.dtype)
+        allowed = exact.abs() * (slack + unit(codes.dtype)) + step + 256 * unit(torch.float32)
+        if not ((exact - codes[rows].double()).abs() <= allowed).all():
+            return False
+    return True
+
+
+def _restored(
+    code: Value, weight: Value, is_turned: bool, by_columns: bool, scale: Tensor, zero: Tensor
+) -> Tensor:
+    codes = _turned(_laid_like(code, weight, is_turned), by_columns).double()
+    restored = (codes.reshape(len(scale), -1) - zero) * scale
+    return _turned(restored.view(codes.shape), by_columns).reshape(-1)

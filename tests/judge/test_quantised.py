@@ -1,0 +1,117 @@
+"""Quantising is rounding: a healthy model matches, and one with a wrong parameter does not."""
+
+import copy
+
+import pytest
+import torch
+from support import assert_match
+from torch import nn
+
+import opdiff
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 16)
+    return nn.Sequential(*layers).requires_grad_(False)
+
+
+def inputs():
+    return torch.randn(8, 64, generator=torch.Generator().manual_seed(1))
+
+
+class Int8(nn.Module):
+    def __init__(self, layer, group=64, top=255, bug=None):
+        super().__init__()
+        groups = layer.weight.reshape(-1, group)
+        low, high = groups.aminmax(dim=1, keepdim=True)
+        self.scale, self.bias, self.bug = (high - low) / top, layer.bias, bug
+        self.zero = (-low / self.scale).round()
+        self.codes = (groups / self.scale + self.zero).round().clamp(0, top).byte()
+        self.codes = self.codes.view(layer.weight.shape)
+        if bug == "stored scale":
+            self.scale = self.scale * 1.05
+
+    def forward(self, x):
+        codes = self.codes.view(len(self.scale), -1).float()
+        zero = self.zero + 1 if self.bug == "zero point" else self.zero
+        weight = (codes - zero) * (self.scale.T if self.bug == "axis" else self.scale)
+        return nn.functional.linear(x, weight.view(self.codes.shape), self.bias)
+
+
+class Dynamic(nn.Module):
+    def __init__(self, layer, reach=1.0):
+        super().__init__()
+        self.scale, self.bias, self.reach = layer.weight.abs().amax(1) / 127, layer.bias, reach
+        self.codes = (layer.weight / self.scale[:, None]).round().char().T.contiguous()
+
+    def forward(self, x):
+        scale = x.abs().amax(1, keepdim=True) * self.reach / 127
+        codes = (x / scale).round().clamp(-127, 127).char()
+        return torch._int_mm(codes, self.codes) * scale * self.scale + self.bias
+
+
+def quantised(kind, only=(0, 2, 4), **options):
+    model = network()
+    for at in only:
+        model[at] = kind(model[at], **options)
+    return model
+
+
+@pytest.mark.parametrize("kind, options", [(Int8, {}), (Int8, {"group": 32}), (Dynamic, {})])
+def test_a_healthy_model_matches_either_way_round(kind, options):
+    sides = network(), quantised(kind, **options)
+    for reference, candidate in (sides, sides[::-1]):
+        assert_match(report := opdiff.diff(reference, candidate, inputs()))
+        assert "quantises 3 of the" in " ".join(str(report).split())
+
+
+def test_layers_are_ranked_by_the_error_that_they_add():
+    model = quantised(Int8)
+    model[2] = Int8(network()[2], top=31)
+    assert_match(report := opdiff.diff(network(), model, inputs()))
+    first = report.to_dict()["contributions"][0]
+    assert (first["quantised"], first["side"]) == ("2.weight", "candidate")
+    assert first["share"] > 0.8
+
+
+@pytest.mark.parametrize("bug", ["zero point", "axis", "stored scale"])
+def test_a_wrong_parameter_is_a_finding_in_its_layer(bug):
+    model = quantised(Int8)
+    model[2] = Int8(network()[2], bug=bug)
+    culprit = opdiff.diff(network(), model, inputs()).culprit
+    assert culprit.module == "2"
+    assert culprit.cause == ("input" if bug == "stored scale" else "structure")
+    assert "codes" in culprit.source.code or "zero" in culprit.source.code
+
+
+def test_clipping_by_more_than_a_step_is_a_finding():
+    culprit = opdiff.diff(network(), quantised(Dynamic, [2], reach=0.9), inputs()).culprit
+    assert (culprit.cause, culprit.module) == ("structure", "2")
+
+
+def test_quantising_inside_the_recording_matches():
+    model = network()
+
+    def quantising(x):
+        return Int8(model[0])(x)
+
+    assert_match(opdiff.diff(model[0], quantising, inputs()))
+
+
+def test_plain_rounding_is_still_another_program():
+    report = opdiff.diff(lambda x: x * 100, lambda x: (x * 100).round(), inputs())
+    assert (report.culprit.cause, report.culprit.op) == ("structure", "aten.round")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
+def test_torchao(name):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = copy.deepcopy(reference := network())
+    quantization.quantize_(model, getattr(quantization, name)())
+    assert_match(report := opdiff.diff(reference, model, inputs()))
+    assert report.to_dict()["contributions"][0]["quantised"].endswith(".weight")
+    model[2].weight.scale.mul_(1.1)
+    culprit = opdiff.diff(reference, model, inputs()).culprit
+    assert (culprit.cause, culprit.module) == ("input", "2")
