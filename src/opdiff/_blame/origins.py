@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from opdiff._check.replay import obstacle
+from opdiff._check.unrounding import in_floats
 from opdiff._findings import SIDES, Finding, Place, Side
 from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
@@ -54,6 +57,7 @@ def _origins(links: Links, finding: Finding, op: Op, parting: Parting | None) ->
         return
     odd = _odd_operands(links, parting, side, op)
     every = list(dict.fromkeys([*odd, *traits.read_inputs(op).values()]))
+    yield from _wrapped_around(graph, every)
     for value in every:
         yield from _stale(graph, op, value)
     for value in every:
@@ -114,6 +118,21 @@ def _python_number(graph: Graph, op: Op) -> Iterator[Origin]:
     for line in (each for each in lines if (each.file, each.line) not in with_ops):
         place = dataclasses.replace(Place.of(op, graph.side), source=line, user_source=None)
         yield Origin("number", place, f"Its line uses a Python number that is made at {line}.")
+
+
+def _wrapped_around(graph: Graph, operands: list[Value]) -> Iterator[Origin]:
+    for index in graph.upstream(operands, lambda value: not is_inexact(value.dtype)):
+        op = graph.trace[index]
+        is_arithmetic = traits.functional_name(op.name) in ("aten.add", "aten.sub", "aten.mul")
+        if (
+            is_arithmetic
+            and not obstacle(op)
+            and (value := op.output_values[0]).dtype != torch.bool
+        ):
+            (exact,) = in_floats(graph.parts(index)[0], Value.peek).values()
+            if not exact.double().equal(value.peek().double()):
+                sentence = f"{op.name} at {_where(op)} overflows {value}, and wraps around."
+                yield Origin("overflow", Place.of(op, graph.side), sentence)
 
 
 def _stale(graph: Graph, op: Op, value: Value) -> Iterator[Origin]:

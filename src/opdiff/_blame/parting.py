@@ -38,7 +38,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
     found = dataclasses.replace(first, message=first.message.partition(IN_THE_END)[0].rstrip())
     if not _is_an_edit(links, first):
         found = _by_a_factor(links, parting, both, _first_source(links, parting, found))
-    found = _badly_quantised(links, found) or with_origin(links, found, parting)
+    found = _badly_quantised(links, parting) or with_origin(links, found, parting)
     effect, details = _effect(parting, b, pairing.twins.apart((a.value, b.value)))
     message, details = f"{found.message} {effect}", {**found.details, **details}
     found = dataclasses.replace(found, message=message, details=details)
@@ -65,7 +65,11 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     if finding.side == "reference" and only_moves(trace[finding.index]):
         return False
     op = trace[finding.index]
-    if traits.role(op) == "view" and links.graphs[other(finding.side)].runs(op):
+    if (
+        links.is_rewritten
+        and traits.role(op) == "view"
+        and links.graphs[other(finding.side)].runs(op)
+    ):
         return False
     computing = np.flatnonzero(links.graphs[finding.side].have_role("compute"))
     before, after = np.split(computing, [computing.searchsorted(finding.index)])
@@ -140,21 +144,19 @@ def _by_a_factor(
     return found
 
 
-def _badly_quantised(links: Links, found: Finding) -> Finding | None:
-    graph = links.graphs[found.side]
-    behind = graph.upstream(graph.trace[found.index].output_values)
-    for weight, code, restored, _ in links.leaves.quantised[found.side]:
-        ops = map(graph.trace.__getitem__, () if restored else behind)
-        if op := next(
-            (op for op in ops if code.storage in {v.storage for v in op.input_values}), None
-        ):
+def _badly_quantised(links: Links, parting: Parting) -> Finding | None:
+    for side, way in parting.ways.items():
+        unfit = {q.code.storage: q for q in links.leaves.quantised[side] if not q.restored}
+        ops = map(links.graphs[side].trace.__getitem__, way.route if unfit else ())
+        uses = ((each, v) for each in ops for v in each.input_values if v.storage in unfit)
+        for op, value in uses:
+            weight, code, *_ = unfit[value.storage]
             message = (
-                f"Its {code} is a quantised copy of the {other(found.side)}'s "
-                f"`{weight.label or weight}`, but no scale and zero point that the {found.side} "
-                "uses turn it back into that."
+                f"Its {code} is a quantised copy of the {other(side)}'s "
+                f"`{weight.label or weight}`, but no scale and zero point that the {side} uses "
+                "turn it back into that."
             )
-            details = {"quantised": weight.label or None}
-            return Finding.at(op, found.side, "input", message, details=details)
+            return Finding.at(op, side, "input", message, details={"quantised": weight.label})
     return None
 
 

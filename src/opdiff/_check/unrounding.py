@@ -34,21 +34,26 @@ def keeps_codes(part: Part) -> bool:
     return is_step or are_whole or traits.is_exact(part.op) or traits.role(part.op) == "move"
 
 
-def unrounded(part: Part, read: Reader) -> dict[Value, Tensor]:
-    """By each output, as a float. Clipping by more than a step, and overflow, are kept."""
-    op, name = part.op, traits.functional_name(part.op.name)
+def in_floats(part: Part, read: Reader) -> dict[Value, Tensor]:
+    """By each output, as a float: what the op gives if its narrow integers are floats too."""
+    op = part.op
     inputs, outputs = (tuple(map(_as_float, own)) for own in (op.input_values, op.output_values))
     arguments = dict(op.arguments)
     if arguments.get("dtype") is not None and is_inexact(outputs[0].dtype):
         arguments["dtype"] = torch.float64
     op = dataclasses.replace(op, input_values=inputs, output_values=outputs, arguments=arguments)
-    if name in ROUNDS:
-        return {outputs[0]: read(inputs[0])}
     found = replay(Part(op, part.member, part.outputs), read)
-    if name in CLAMPS:
-        given = read(inputs[0]).double()
-        found[0] = given.where((found[0] - given).abs() <= 1, found[0])
-    for at, value in zip(part.outputs, part.output_values, strict=True):
-        if value.dtype in (torch.int8, torch.uint8):
-            found[at] = found[at] - 256 * ((found[at] - value.peek()) / 256).round()
     return {outputs[at]: tensor for at, tensor in found.items()}
+
+
+def unrounded(part: Part, read: Reader) -> dict[Value, Tensor]:
+    """Clipping by more than a step is kept, and so is a byte's wrapping around."""
+    name, found = traits.functional_name(part.op.name), in_floats(part, read)
+    for (value, tensor), recorded in zip(found.items(), part.output_values, strict=False):
+        if name in (*ROUNDS, *CLAMPS):
+            given = read(_as_float(part.inputs[0])).double()
+            tensor = given.where((tensor - given).abs() <= 1, tensor)
+        if recorded.dtype in (torch.int8, torch.uint8):
+            tensor = tensor - 256 * ((tensor - recorded.peek()) / 256).round()
+        found[value] = tensor
+    return found

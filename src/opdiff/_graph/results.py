@@ -367,9 +367,10 @@ def _before_updates(graph: Graph, history: _History, weight: Value) -> Value | N
 
 
 def _kind(op: Op) -> Kind:
-    if op.phase == "backward":
+    are_whole = not any(is_inexact(value.dtype) for value in op.output_values)
+    if op.phase == "backward" and not are_whole:
         return "gradient"
-    is_bookkeeping = in_a_package(op) and not any(is_inexact(v.dtype) for v in op.output_values)
+    is_bookkeeping = in_a_package(op) and are_whole
     return "state" if op.phase != "forward" or op.root or is_bookkeeping else "tensor"
 
 

@@ -32,6 +32,7 @@ _BY_SYMPTOM = {
 
 _BY_ORIGIN = {
     "detached": "Remove the detach, or have the other side cut the gradient there too.",
+    "overflow": "Widen the integers before this arithmetic, and not after it.",
     "stale": "Make the copy again after each update, or clear the cache that holds it.",
 }
 _BY_RELATION = {
