@@ -36,7 +36,7 @@ class DeviceMemory(Memory):
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         is_checked, snapshot = self._take_checksum(tensor), None
-        if is_checked and writer and self.size <= MOST_BYTES:
+        if is_checked and writer and self.size <= MOST_BYTES and self.is_initialised:
             with unobserved():
                 snapshot = backend_of(tensor.device).snapshot(tensor)
         if not is_checked or (writer and snapshot is None):
@@ -72,7 +72,7 @@ class DeviceMemory(Memory):
     @property
     def can_check_later(self) -> bool:
         """Memory from `empty` is what a Triton kernel fills, so that is always checked at once."""
-        is_usual = self._unwritten is False and not self._is_known_to_differ
+        is_usual = self.is_initialised and not self._is_known_to_differ
         return is_usual and self._checksum is not None and not self.writes_under_way
 
     def check_later(self, tensor: torch.Tensor, on_change: Callable[[], None]) -> None:

@@ -23,6 +23,7 @@ _SMALLEST_PATCHED = 1 << 12
 _PATCH_OVERHEAD = 1 << 10
 
 Span = tuple[int, Bytes]  # a position in a storage, and the bytes that were there
+Mask = npt.NDArray[np.bool_]
 Geometry = tuple[int, int]  # a layout's number, and an offset
 Seen = tuple[int, int, str | None]  # a value's row, its producer, and its label or None if outdated
 
@@ -41,6 +42,7 @@ class Memory:
     """Methods take any tensor that lives in the storage, since holding one would keep it alive.
 
     Those that take a `writer` store the bytes there. Given None, they only hash them.
+    Uninitialised bytes may be someone else's data, and are never stored, so mark a write first.
     """
 
     # These start as class attributes, since an op's output makes a new instance.
@@ -51,7 +53,8 @@ class Memory:
     follows_filtered_ops = False
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
-    _unwritten: bool | npt.NDArray[np.bool_] = False
+    _unwritten: bool | Mask = False
+    _filler = np.zeros(1, np.uint8)  # repeated in their place
     # Kept once a large storage is used in small parts, which then need not hash all of it.
     _pages: list[int] | None = None
     _patched_bytes = 0
@@ -75,6 +78,10 @@ class Memory:
     def is_untouched(self) -> bool:
         return self._unwritten is True
 
+    @property
+    def is_initialised(self) -> bool:
+        return self._unwritten is False
+
     def covered_by(self, tensor: torch.Tensor) -> bool:
         return tensor.nbytes >= self.size and byte_range(tensor) == (0, self.size)
 
@@ -87,11 +94,28 @@ class Memory:
         data = self._read(tensor)
         if writer and self.writes_under_way:  # or it could change between hashing and writing
             data = bytes(data)
-        self.digest = _hash(data)
+        self.digest = digest = _hash(data)
+        if writer and self.size and self._unwritten is not False:
+            digest = _hash(data := self.as_stored(0, np.frombuffer(data, np.uint8)).data)
         if self.has_content:
             self._pages, self._patched_bytes, self._sketched = None, 0, None
         self.has_content = self.size > 0
-        self.buffer = writer.buffer(data, self.digest) if writer and self.size else NONE
+        self.buffer = writer.buffer(data, digest) if writer and self.size else NONE
+
+    def as_stored(self, start: int, data: Bytes) -> Bytes:
+        if self._unwritten is False:
+            return data
+        filler = np.tile(np.roll(self._filler, -start), -(-len(data) // len(self._filler)))
+        return np.where(
+            self._unwritten_bytes()[start : start + len(data)], filler[: len(data)], data
+        )
+
+    def store_resized(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
+        """Twins read this as recorded, so the filler must differ when the sides' garbage does."""
+        if self._unwritten is not False:
+            bits = np.frombuffer(self._hash_whole(tensor).to_bytes(16)[:8], np.uint8)
+            self._filler = 0x40 | bits & 7  # a finite number in any dtype
+        self.store(tensor, writer)
 
     def store_after_all(self, tensor: torch.Tensor, writer: TraceWriter) -> None:
         """What was only sketched so far. Its views get new rows, which have the bytes."""
@@ -131,6 +155,7 @@ class Memory:
         return start, host_bytes(tensors[0], start, end).copy()
 
     def store_change(self, tensor: torch.Tensor, before: Span, writer: TraceWriter | None) -> None:
+        """`before` holds the bytes as they were stored."""
         start, old = before
         end = start + len(old)
         self.has_content, self._sketched = True, None
@@ -139,7 +164,7 @@ class Memory:
         elif self.buffer == NONE or not old.flags.writeable:  # the old bytes were not kept
             return self.store(tensor, writer)
         else:
-            patch = make_patch(old, host_bytes(tensor, start, end), start)
+            patch = make_patch(old, self.as_stored(start, host_bytes(tensor, start, end)), start)
             self._patched_bytes += len(patch) + _PATCH_OVERHEAD
             if self._patched_bytes > self.size:
                 return self.store(tensor, writer)
@@ -181,19 +206,19 @@ class Memory:
         is_hashed = is_whole and tensor.is_cpu and self._pages is None
         return sketch_of(tensor, self.digest if is_hashed else None)
 
-    def mark_written(self, tensor: torch.Tensor | None) -> None:
-        """The tensor's elements are now initialised. None stands for the whole storage."""
+    def mark_written(self, tensor: torch.Tensor | None, chosen: Mask | None = None) -> None:
+        """The tensor's elements, or the chosen ones, are now initialised. None is the storage."""
         if self._unwritten is False:
             return
-        if tensor is None or self.covered_by(tensor):
+        if tensor is None or (chosen is None and self.covered_by(tensor)):
             self._unwritten = False
             return
-        self._unwritten_under(tensor)[...] = False
+        self._unwritten_under(tensor)[... if chosen is None else chosen] = False
         if not self._unwritten_bytes().any():
             self._unwritten = False
 
     def mark_changed(self, tensor: torch.Tensor, before: Span) -> None:
-        """After a scatter, the elements whose bytes changed are known to be initialised."""
+        """A wrong scatter may write elements that it was not asked to."""
         if self._unwritten is False:
             return
         start, old = before
@@ -201,26 +226,28 @@ class Memory:
         changed = (old != host_bytes(tensor, start, start + len(old))).reshape(-1, size).any(axis=1)
         self._unwritten_bytes()[start : start + len(old)] &= ~changed.repeat(size)
 
-    def mark_grown(self, previous: "Memory") -> None:
-        """A resize keeps the old bytes and adds uninitialised ones."""
-        self._unwritten = True
-        if kept := min(previous.size, self.size):
-            old = previous._unwritten
+    def mark_as(self, previous: "Memory") -> None:
+        """Initialised just where that one is, as after a resize, which keeps the old bytes."""
+        old = previous._unwritten
+        self._unwritten = old is not False or self.size > previous.size
+        if self._unwritten and (kept := min(previous.size, self.size)):
             self._unwritten_bytes()[:kept] = old if isinstance(old, bool) else old[:kept]
 
-    def state_of(self, tensor: torch.Tensor) -> int:
+    def state_of(self, tensor: torch.Tensor, chosen: Mask | None = None) -> int:
         if self._unwritten is False or not tensor.numel():
             return schema.INITIALISED
-        if self._unwritten is True or (under := self._unwritten_under(tensor)).all():
+        if self._unwritten is True:
             return schema.UNINITIALISED
-        return schema.PARTLY_UNINITIALISED if under.any() else schema.INITIALISED
+        if not (under := self._unwritten_under(tensor)[... if chosen is None else chosen]).any():
+            return schema.INITIALISED
+        return schema.UNINITIALISED if under.all() else schema.PARTLY_UNINITIALISED
 
-    def _unwritten_bytes(self) -> npt.NDArray[np.bool_]:
+    def _unwritten_bytes(self) -> Mask:
         if isinstance(self._unwritten, bool):
             self._unwritten = np.full(self.size, self._unwritten)
         return self._unwritten
 
-    def _unwritten_under(self, tensor: torch.Tensor) -> npt.NDArray[np.bool_]:
+    def _unwritten_under(self, tensor: torch.Tensor) -> Mask:
         size = tensor.element_size()
         strides = (*(stride * size for stride in tensor.stride()), 1)
         first = self._unwritten_bytes()[byte_range(tensor)[0] :]

@@ -257,8 +257,8 @@ class PackedValues(Values):
             self._adopt_part(tensor, place, self._packed_write(tensor))
         elif memory.writer != index:
             if memory.has_changed(tensor):
-                memory.store(tensor, self._keeper(memory))
                 memory.mark_written(None)
+                memory.store(tensor, self._keeper(memory))
             memory.writer, memory.values = index, {}
 
     def _adopt_part(self, tensor: Tensor, place: Place, write: _Write | None) -> Memory:

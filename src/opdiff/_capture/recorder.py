@@ -25,6 +25,7 @@ from opdiff._capture.syncing import SyncedRandomness
 from opdiff._capture.wrappers import local_of
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
+from opdiff._ops.traits import functional_name
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
 from opdiff._trace.filters import Filter
@@ -214,6 +215,7 @@ class Recorder:
         arguments: dict[str, Any],
         results: Sequence[torch.Tensor] = (),
         kept: Sequence[torch.Tensor] = (),
+        twins: Sequence[torch.Tensor] = (),
     ) -> int:
         """A record of compiled code, which wrote all `results` but `kept`. Returns its index."""
         with self._bookkeeping():
@@ -225,13 +227,23 @@ class Recorder:
             assert call is not None
             old = set(map(id, kept))
             place = call.where.place
-            outputs = [self._values.observe(t, place, is_new=id(t) not in old) for t in results]
+            outputs = [
+                self._values.observe(tensor, place, is_new=id(tensor) not in old, twin=twin)
+                for tensor, twin in zip(results, twins or [None] * len(results), strict=True)
+            ]
             self._write(call, self._forms.outcome(encode(results, []), []), outputs, False)
             return self._writer.op_count - 1
 
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         with self._bookkeeping():
             self._values.stand_in(copy, original)
+
+    def unfinished_sizes(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+        """In bytes, of those storages of theirs that are partly uninitialised."""
+        with self._bookkeeping():
+            found = filter(None, map(self._values.unfinished, tensors))
+            return {memory.size for memory in found if not memory.is_untouched}
+        return set()
 
     def note_kernel(self, source: str) -> str:
         """Store generated code once. Returns its key."""
@@ -311,11 +323,14 @@ class Recorder:
             return None
         place = self._last_place[thread] = where.place
         form, tensors = self._forms.of(signature, args, kwargs)
-        read, views = self._values.read, signature.views
+        read, views, chosen = self._values.read, signature.views, None
+        if signature.scatters:
+            name = functional_name(signature.name)
+            chosen = self._values.before_scatter(name, signature.bind(args, kwargs))
         call = Call(signature, where, form, tensors, [read(t, place, views) for t in tensors])
         if form.written:
             written = [tensors[at] for at in form.written]
-            call.pending = self._values.prepare(written, signature.scatters)
+            call.pending = self._values.prepare(written, signature.scatters, chosen)
         if signature.may_draw:
             call.note_generator(signature.bind(args, kwargs))
         if signature.multiplies:
@@ -354,7 +369,7 @@ class Recorder:
         if views and values.shows_outside_write(call.tensors, tensors):
             call.inputs = [values.read(tensor, place) for tensor in call.tensors]
         for write in call.pending:
-            values.commit(write, place, signature.scatters)
+            values.commit(write, place, raised)
         outputs = values.outputs_beside_packed(call, tensors) if values.has_packed else None
         if outputs is None:
             outputs = [values.output(tensor, place, allocates, views) for tensor in tensors]

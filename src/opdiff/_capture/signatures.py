@@ -79,7 +79,7 @@ def signature_of(func: Any) -> Signature | None:
         writes=() if only_metadata else tuple(written),
         views=only_metadata or (func.is_view and not may_copy),
         allocates=functional_name(name) in tables.ALLOCATIONS,
-        scatters=functional_name(name) in tables.SCATTERS,
+        scatters=functional_name(name) in tables.SCATTERS and written == ["self"],
         seeded=seeded,
         may_draw=seeded or func.namespace != "aten",
         multiplies=name in PRODUCTS,

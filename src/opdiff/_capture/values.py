@@ -12,7 +12,8 @@ from xxhash import xxh3_128_intdigest
 
 from opdiff._capture.accelerated import DeviceMemory
 from opdiff._capture.backlog import Backlog
-from opdiff._capture.memory import SMALL, Geometry, Memory, Span, byte_range
+from opdiff._capture.memory import SMALL, Geometry, Mask, Memory, Span, byte_range
+from opdiff._capture.scatters import chosen_by, reads_what_it_writes
 from opdiff._capture.skipping import skip_reason, without_elements
 from opdiff._capture.storing import Storing
 from opdiff._devices.backend import byte_array, describe_device
@@ -47,17 +48,22 @@ _Sight = tuple[_Entry, int, Geometry]  # a tensor's storage, that one's size, an
 
 @dataclass(slots=True)
 class PendingWrite:
-    """The tensors of one storage that an op is about to write."""
+    """The tensors of one storage that an op is about to write: all their elements, or `chosen`."""
 
     tensors: list[torch.Tensor]
     memory: Memory | None
     before: Span | None
+    chosen: Mask | None
 
     def stayed_in_range(self) -> bool:
         """An `out=` argument may grow within its storage."""
         start, old = self.before or (0, ())
         ranges = (byte_range(tensor) for tensor in self.tensors if tensor.numel())
         return all(start <= low and high <= start + len(old) for low, high in ranges)
+
+
+def _placing(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage().nbytes(), byte_range(tensor), tensor.shape, tensor.stride()
 
 
 class Values(abc.ABC):
@@ -206,7 +212,31 @@ class Values(abc.ABC):
                 return True
         return False
 
-    def prepare(self, written: list[torch.Tensor], scatters: bool) -> list[PendingWrite]:
+    def before_scatter(self, name: str, arguments: dict[str, Any]) -> Mask | None:
+        """The elements that it will write, where some are uninitialised. Ask before `read`."""
+        tensor = arguments["self"]
+        if (memory := self.unfinished(tensor)) is None or not tensor.numel():
+            return None
+        chosen = chosen_by(name, arguments)
+        is_read = chosen is not None and reads_what_it_writes(name, arguments)
+        if (
+            is_read
+            and memory.buffer != NONE
+            and memory.state_of(tensor, chosen) != schema.INITIALISED
+        ):
+            memory.mark_written(tensor, chosen)  # replay needs the garbage that it computes with
+            memory.store_after_all(tensor, self._writer)
+        return chosen
+
+    def unfinished(self, tensor: torch.Tensor) -> Memory | None:
+        """Its storage's memory, if any of that is uninitialised."""
+        memory = None if skip_reason(tensor) else self._entry(tensor).memory
+        is_current = memory is not None and memory.size == tensor.untyped_storage().nbytes()
+        return memory if memory and is_current and not memory.is_initialised else None
+
+    def prepare(
+        self, written: list[torch.Tensor], scatters: bool, chosen: Mask | None
+    ) -> list[PendingWrite]:
         by_storage = defaultdict(list)
         for tensor in written:
             if not skip_reason(tensor):
@@ -220,10 +250,10 @@ class Values(abc.ABC):
                 before = memory.before_partial_write(parts, self._keeper(memory))
             if memory:
                 memory.writes_under_way += 1
-            pending.append(PendingWrite(tensors, memory, before))
+            pending.append(PendingWrite(tensors, memory, before, chosen))
         return pending
 
-    def commit(self, write: PendingWrite, place: Place, scatters: bool) -> None:
+    def commit(self, write: PendingWrite, place: Place, raised: bool) -> None:
         """Store what the op now being recorded did to one of its arguments' storages."""
         tensor = write.tensors[0]
         if write.memory:
@@ -233,17 +263,17 @@ class Values(abc.ABC):
         memory = self._entry(tensor).memory
         before = write.before if memory is write.memory and write.stayed_in_range() else None
         if memory is None or memory.size != tensor.untyped_storage().nbytes():  # a resized out=
-            memory, before = self._adopt(tensor, place), None
+            memory, before = self._adopt(tensor, place, like=memory), None
         memory.writer, memory.values = self._writer.op_count, {}
-        if before is None:
+        stored = before and (before[0], memory.as_stored(*before))
+        if before and write.chosen is not None:
+            memory.mark_changed(tensor, before)
+        for written in () if raised else write.tensors:
+            memory.mark_written(written, write.chosen)
+        if stored is None:
             memory.store(tensor, self._keeper(memory))
         else:
-            memory.store_change(tensor, before, self._keeper(memory))
-        if scatters and before is not None:
-            memory.mark_changed(tensor, before)
-        else:
-            for written in write.tensors:
-                memory.mark_written(written)
+            memory.store_change(tensor, stored, self._keeper(memory))
 
     def output(self, tensor: torch.Tensor, place: Place, allocates: bool, views: bool) -> int:
         """The value of an output of the op now being recorded."""
@@ -257,14 +287,14 @@ class Values(abc.ABC):
         elif views and not allocates:  # as `set_` makes of a DataLoader's batch
             self._adopt_outside_data(tensor, place)
         else:
-            memory = self._adopt(tensor, place)
+            memory = self._adopt(tensor, place, like=previous if allocates else None)
             memory.writer = index
             if allocates and not (previous and previous.has_content):
                 memory.allocate(tensor)
+            elif allocates:
+                memory.store_resized(tensor, self._keeper(memory))
             else:
                 memory.store(tensor, self._writer if self._storing.keeps(size) else None)
-                if allocates and previous:
-                    memory.mark_grown(previous)
         return self._value(tensor, entry, geometry, index, not (views or allocates))
 
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
@@ -272,15 +302,23 @@ class Values(abc.ABC):
         known, entry = self._entry(original), self._entry(copy)
         entry.memory, entry.label = known.memory and known.memory.duplicate(), known.label
 
-    def observe(self, tensor: torch.Tensor, place: Place, *, is_new: bool) -> int:
-        """An output of the op now being recorded, which stands for code that is not dispatched."""
+    def observe(
+        self, tensor: torch.Tensor, place: Place, *, is_new: bool, twin: torch.Tensor | None = None
+    ) -> int:
+        """An output of the op now being recorded, which stands for code that is not dispatched.
+
+        What its eager `twin` left uninitialised, it did too.
+        """
         index = self._writer.op_count
         if reason := skip_reason(tensor):
             return self._output_other(tensor, reason, False, False, is_new)
         memory = self._entry(tensor).memory
         is_resized = memory is not None and memory.size != tensor.untyped_storage().nbytes()
         if memory is None or is_resized or (is_new and memory.writer != index):
-            memory = self._adopt(tensor, place)
+            like = None
+            if twin is not None and (like := self.unfinished(twin)):
+                like = like if _placing(twin) == _placing(tensor) else None
+            memory = self._adopt(tensor, place, like)
             memory.writer = index
             memory.store(tensor, self._keeper(memory))
         return self._current(tensor, index, is_used=True)
@@ -313,8 +351,8 @@ class Values(abc.ABC):
         whole, index = self._whole(tensor, memory), self._writer.op_count
         before = self._current(whole, NONE, is_used=False)
         memory.writer, memory.values = index, {}
-        memory.store(tensor, self._keeper(memory))
         memory.mark_written(None)
+        memory.store(tensor, self._keeper(memory))
         origin = (memory.origin or place)._replace(thread=place.thread, step=place.step)
         self._opaque_write(origin, before, self._current(whole, index, is_used=True))
         return memory
@@ -388,9 +426,13 @@ class Values(abc.ABC):
     def _keeper(self, memory: Memory) -> TraceWriter | None:
         return self._writer if self._storing.keeps(memory.size) else None
 
-    def _adopt(self, tensor: torch.Tensor, origin: Place | None) -> Memory:
+    def _adopt(
+        self, tensor: torch.Tensor, origin: Place | None, like: Memory | None = None
+    ) -> Memory:
         known = next(self._serials), tensor.untyped_storage().nbytes(), origin
         memory = Memory(*known) if tensor.is_cpu else DeviceMemory(*known, self._backlog)
+        if like:
+            memory.mark_as(like)
         self._entry(tensor).memory = memory
         return memory
 

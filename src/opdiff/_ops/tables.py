@@ -50,6 +50,8 @@ SCATTERS = names("""
     index_put _index_put_impl index_copy index_add index_fill index_reduce scatter scatter_add
     scatter_reduce masked_scatter masked_fill put embedding_renorm fill_diagonal
 """)
+# Those that always compute with the elements that they replace.
+COMBINING = names("index_add scatter_add embedding_renorm")
 
 # Arguments written in training mode although the schema does not say so.
 UNDECLARED_WRITES: dict[str, tuple[str, ...]] = _each(

@@ -96,8 +96,9 @@ class _ForwardCall:
         except Exception as error:  # the program itself never asked for this run
             self._obstacle = f"run eagerly, it raised {type(error).__name__}: {error}"[:300]
             return None
-        written = self._written([copies(tensor) for tensor in self._inputs])
-        return _Twin(copies, tree_leaves(outputs), written, random_state)
+        inputs = [copies(tensor) for tensor in self._inputs]
+        self._records.spare(tensors_in([inputs, outputs]))
+        return _Twin(copies, tree_leaves(outputs), self._written(inputs), random_state)
 
     def _written(self, tensors: list[Tensor]) -> set[int]:
         states = zip(self._inputs, self._before, tensors, strict=True)

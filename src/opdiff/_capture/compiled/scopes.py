@@ -61,6 +61,7 @@ class CallRecords:
     def __init__(self, mode: RecordingMode, graph: Graph) -> None:
         self.recorder, self.thread, self.graph = mode.recorder, mode.thread, graph
         self.parent = NONE
+        self._untapped: set[int] = set()
         frame = _compiled_frame()
         # A node's own stack begins in that frame, if it has one.
         self._callers = self.recorder.stack_at(frame), self.recorder.stack_at(frame.f_back)
@@ -105,6 +106,10 @@ class CallRecords:
         position = (lambda: self._position(running_origin())) if is_forward else (lambda: None)
         return pushed(RecordingMode(self.recorder, self.thread, Scope(self.parent, position)))
 
+    def spare(self, twins: Sequence[Tensor]) -> None:
+        """A buffer as large as one that the twin left unfinished may hold its garbage."""
+        self._untapped = self.recorder.unfinished_sizes(twins)
+
     def start_tapping(self) -> inductor.Listener | None:
         """Not a context manager, since no hook runs after an autograd node that raises."""
         outer = inductor.thread.listener
@@ -124,7 +129,11 @@ class CallRecords:
         self._buffer(buffer, tensor.detach().clone())
 
     def _buffer(self, buffer: inductor.Buffer, tensor: Tensor) -> None:
-        if skip_reason(tensor) or not tensor.numel():
+        if (
+            skip_reason(tensor)
+            or not tensor.numel()
+            or tensor.untyped_storage().nbytes() in self._untapped
+        ):
             return
         facts = {"name": buffer.name, "op": buffer.origin.target, "kernel": buffer.kernel}
         if buffer.source:
@@ -136,7 +145,7 @@ class CallRecords:
         self, twins: list[Tensor], results: list[Tensor], kept: list[Tensor], **facts: Any
     ) -> None:
         """Each result against its twin. Those in `kept` are views of inputs that did not change."""
-        self._write(GRAPH_OUTPUTS, {"src": twins, **facts}, results, kept)
+        self._write(GRAPH_OUTPUTS, {"src": twins, **facts}, results, kept, twins)
 
     def end_unseen(
         self, inputs: list[Tensor], results: list[Tensor], kept: list[Tensor], why: str
