@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 from pathlib import Path
 
 import h5py
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from recording_support import read_whole, recorded
+from fuzzing.cutting import cut_after
+from recording_support import read_whole, recorded, run_script
+from support import call_cli, trace_of
 
 import opdiff
 from opdiff._trace.log import LOG_HEADER, LOG_MAGIC
@@ -77,6 +80,50 @@ def test_a_trace_that_is_cut_while_open_is_reported(sound):
         os.truncate(BAD, HEAP_START)
         with pytest.raises(opdiff.TraceError, match="truncated while it was open"):
             trace[0].inputs[0]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_mapped_tensor_that_is_cut_under_a_kernel_is_reported(threads):
+    trace = opdiff.open(trace_of(torch.ones, 1 << 20))
+    mapped = trace[0].output_values[0].peek()
+    os.truncate(trace.path, HEAP_START)
+    torch.set_num_threads(threads)
+    try:
+        assert mapped.sum() == 0
+    finally:
+        torch.set_num_threads(1)
+    os.truncate(trace.path, 1 << 23)  # as `cp` over it would
+    for use in (trace.verify, trace.close):
+        with pytest.raises(opdiff.TraceError, match="truncated while it was open"):
+            use()
+
+
+@pytest.mark.parametrize("reads", [1, 2, 3])
+def test_a_comparison_whose_trace_is_cut_ends_in_an_error(reads, capfd, monkeypatch):
+    x = torch.randn(1 << 17)
+    traces = [trace_of(lambda y: y.tanh().exp(), y) for y in (x.double(), x)]
+    with cut_after(reads, traces[1], 0):
+        done = call_cli(capfd, monkeypatch, "compare", *traces)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith(f"opdiff: error: {traces[1]} is damaged: it was truncated while")
+
+
+FOREIGN_MAPPING = """
+import mmap, torch, opdiff
+with opdiff.record("ones.h5"):
+    torch.ones(1 << 20)
+mapped = opdiff.open("ones.h5")[0].output_values[0].peek()
+with open("own", "w+b") as file:
+    file.truncate(1 << 16)
+    own = mmap.mmap(file.fileno(), 0)
+    file.truncate(0)
+    own[9999]
+"""
+
+
+@pytest.mark.slow
+def test_a_bus_error_of_the_programs_own_still_ends_it():
+    assert run_script(FOREIGN_MAPPING).returncode == -signal.SIGBUS
 
 
 def test_a_newer_format_asks_for_an_upgrade(sound):

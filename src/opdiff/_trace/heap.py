@@ -20,6 +20,7 @@ from opdiff._trace.schema import NONE, Bytes, Table
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = range(4, 4096)  # at least an op's worth, however large they are
 _CHUNK = 1 << 22
+_CUT = "it was truncated while it was open"
 
 
 class Heap:
@@ -63,6 +64,7 @@ class Heap:
             rows = rows[self._buffers["start"][rows].argsort(kind="stable")]
             cuts = np.flatnonzero(np.diff(self._buffers["start"][rows] // _CHUNK)) + 1
             across_cores(self._verify_neighbours, np.split(rows, cuts) if len(rows) else [])
+            self._require_whole()
 
     def _verify_neighbours(self, rows: Table) -> None:
         """They start within one chunk. What lies beyond the next is read a chunk at a time."""
@@ -79,8 +81,15 @@ class Heap:
             self._check(row, digest.intdigest())
 
     def close(self) -> None:
+        """Raises if anything that was read may have turned to zeros."""
         self._cache.clear()
-        self._file.close()
+        if not self._file.closed:
+            with self._file:
+                self._require_whole()
+
+    def _require_whole(self) -> None:
+        if not self._file.closed and self._mapped.was_cut():
+            raise damaged(self._path, _CUT)
 
     def _row(self, buffer: int) -> int:
         return int(self._rows[buffer]) if 0 <= buffer < len(self._rows) else NONE
@@ -116,8 +125,8 @@ class Heap:
                 data = read_at(self._file, self._start + start, size)
         except OSError as error:
             raise TraceError(f"{self._path} cannot be read: {error.strerror}.") from None
-        if len(data) < size:
-            raise damaged(self._path, "it was truncated while it was open")
+        if len(data) < size or self._mapped.was_cut():
+            raise damaged(self._path, _CUT)
         return data
 
     def _check(self, row: int, digest: int) -> None:
