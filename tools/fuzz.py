@@ -8,6 +8,7 @@ the exit status 1.
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import random
@@ -21,10 +22,11 @@ import torch
 import typer
 from fuzzing import corpus, mutations
 from fuzzing.capped import REFUSED, run_capped, status_of
+from fuzzing.cutting import cut_after
 from fuzzing.editing import FORMS, Editable
 
 import opdiff
-from opdiff._cli import app
+from opdiff._cli import app, crashes
 
 PROGRAM = typer.main.get_command(app)
 
@@ -83,6 +85,20 @@ def spoil(choose, trace, path, form):
     return done
 
 
+def cut_while_read(choose, pair, say):
+    """The commands must refuse, unless they had read all that they need."""
+    side, is_mapped = choose.randrange(2), choose.random() < 0.7
+    share, reads = choose.choice([0, *[choose.random()] * 3]), int(2 ** choose.uniform(0, 8))
+    words = choose.choice([["compare"], ["compare", "--html", "a.html"], ["repro", "--no-shrink"]])
+    say(f"{pair[side].name}, {words}: cut to {share:.2f} after {reads} reads, mapped: {is_mapped}")
+    paths, wanted = list(pair), command("compare", *pair) if words[0] == "compare" else 0
+    paths[side] = shutil.copy(pair[side], Path("cut.h5"))
+    with cut_after(reads, paths[side], share, maps_all=is_mapped):
+        status = command(*words, *paths)
+    assert status in (wanted, REFUSED), f"status {status}, and {wanted} for the whole trace"
+    return [status]
+
+
 def spoil_dump(choose, pair, say):
     shutil.copytree(pair[1] / "step0", "dump/step0", copy_function=os.link)
     folder = choose.choice(sorted(Path("dump/step0").iterdir()))
@@ -107,8 +123,10 @@ def run_case(number, pairs, dumps, folder):
 
     if choose.random() < 0.12 and dumps:
         statuses = spoil_dump(choose, choose.choice(dumps), say)
+    elif (pair := choose.choice(pairs))[0].is_file() and choose.random() < 0.15:
+        statuses = cut_while_read(choose, pair, say)
     else:
-        statuses = spoil_traces(choose, choose.choice(pairs), say)
+        statuses = spoil_traces(choose, pair, say)
     return "refused" if REFUSED in (statuses[0], statuses[-1]) else "compared"
 
 
@@ -131,6 +149,7 @@ def main():
     parser.add_argument("--pairs", default="", help="spoil only the traces whose name holds this")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    crashes.reported = contextlib.nullcontext  # the last guard would hide what got past the others
     outcomes = Counter()
     with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
         home = (options.keep or Path(scratch)).absolute()

@@ -6,12 +6,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from fuzzing.editing import Editable
-from recording_support import read_whole
-from support import ROOT, trace_of
+from recording_support import read_whole, run_script
+from support import ROOT, call_cli, trace_of
 
 import opdiff
 from opdiff._trace import limits
+from opdiff._trace.outline import Outline
 
 
 def program():
@@ -96,12 +98,77 @@ def test_indices_cannot_steer_a_kernel_outside_its_tensor(trace):
     assert "arguments that do not fit each other" in skips(trace)
 
 
+def with_forged_input(trace, name, position, number=None, **layout):
+    value = trace.operands(trace.find(name))[position]
+    trace.update(value, "layout", **layout)
+    if number is not None:
+        count = len(trace.stored(value["buffer"])) // 8
+        trace.store(value["buffer"], np.full(count, number, "<i8").tobytes())
+    return trace.write("forged.h5")
+
+
+def classify():
+    x = torch.randn(4, 3, 6, 6, requires_grad=True)
+    y = F.adaptive_max_pool2d(F.avg_pool2d(F.batch_norm(x, None, None, training=True), 2), 2)
+    F.cross_entropy(y.flatten(1), torch.arange(4), reduction="none").sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "position", "forgery"),
+    [
+        ("aten.nll_loss_backward", 2, {"number": 1 << 30}),
+        ("aten.adaptive_max_pool2d_backward", 2, {"number": -1}),
+        ("aten.avg_pool2d_backward", 0, {"shape": [9999, 3, 3, 3], "strides": [0, 9, 3, 1]}),
+        ("aten.native_batch_norm_backward", 2, {"shape": [0]}),
+        ("aten._log_softmax_backward_data", 0, {"shape": [4, 0]}),
+    ],
+)
+def test_a_call_that_would_crash_its_kernel_is_named_and_not_run(
+    name, position, forgery, capfd, monkeypatch
+):
+    path = with_forged_input(Editable(trace_of(classify)), name, position, **forgery)
+    done = call_cli(capfd, monkeypatch, "check", path)
+    assert done.returncode in (1, 2) and "Traceback" not in done.stderr
+    doubt = f"{name} could not be checked: arguments that do not fit each other"
+    assert doubt in opdiff.check(path).to_dict()["doubts"]
+
+
+UNGUARDED = """
+import sys
+from opdiff._cli import main
+from opdiff._ops import growth
+
+growth.keeps_its_contract = lambda op: True
+sys.argv[1:] = ["check", "forged.h5"]
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+def test_a_kernel_that_crashes_all_the_same_ends_in_an_error():
+    trace = Editable(trace_of(classify))
+    with_forged_input(trace, "aten.nll_loss_backward", 2, 1 << 50)
+    done = run_script(UNGUARDED)
+    assert done.returncode == 2, done
+    assert done.stderr.startswith("opdiff: error: a kernel crashed with SIGSEGV at op ")
+    assert "(aten.nll_loss_backward). The trace may be forged" in done.stderr
+
+
 def test_a_stack_is_cut_to_its_innermost_frames(trace):
     op = trace.find("aten.tanh")
     for _ in range(2000):
         op["stack"] = trace.append("stacks", [(op["stack"], 0)])
     with opdiff.open(trace.write("deep.h5")) as opened:
         assert max(len(each.stack) for each in opened) == limits.DEEPEST_STACK
+        assert len(Outline(opened).stack(int(op["stack"]))) == limits.DEEPEST_STACK
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_forged_call_kills_a_replay():
+    line = [sys.executable, ROOT / "tools/fuzz_kernels.py"]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "refused" not in done.stdout, done.stdout
 
 
 @pytest.mark.slow

@@ -68,6 +68,23 @@ def assorted(dtype):
     return run
 
 
+def indexing(dtype):
+    """Kernels that take indices, and backward kernels, which trust their arguments most."""
+    x = torch.randn(4, 3, 6, 6).to(dtype).requires_grad_()
+    classes, rows = torch.randint(3, (4, 6, 6)), torch.tensor([2, 0, 3])
+
+    def run():
+        y = functional.pad(x.tanh(), (1, 1, 1, 1), "replicate")
+        y = functional.avg_pool2d(functional.adaptive_max_pool2d(y, 7), 2, 1)
+        y = y.index_add(0, rows, y.index_select(0, rows)).scatter(1, classes[:, None], 0.5)
+        flat = y.flatten(1).index_put((rows,), y[0].flatten())
+        bags = functional.embedding_bag(rows, flat.detach(), torch.tensor([0, 2]))
+        loss = functional.cross_entropy(y, classes, reduction="none").sum()
+        (loss + flat.take(rows).sum() + bags.sum()).backward()
+
+    return run
+
+
 def large(dtype):
     """Large enough to be screened and judged in slabs."""
     x, weight = torch.randn(136, 1024).to(dtype), torch.randn(1024, 8).to(dtype)
@@ -87,7 +104,7 @@ def build(folder):
             tar.extractall(folder / "dumps", filter="data")
     dumps = [tuple(folder / "dumps" / name for name in pair) for pair in DUMP_PAIRS]
     pairs = []
-    for program in (images, text, assorted, large, compiled):
+    for program in (images, text, assorted, indexing, large, compiled):
         for level in ("full", "sketch"):
             reference = _recorded(folder, program, level, torch.float32, is_faulty=False)
             pairs.append((reference, _recorded(folder, program, level, torch.float32, True)))

@@ -219,6 +219,53 @@ def elements(random, trace):
     return f"buffer {buffer} holds {number}"
 
 
+def _inputs(random, trace, wanted=b""):
+    """Of up to 12 ops, one stored input each, with its layout. So that many kernels meet one."""
+    found = []
+    for op in trace["ops"]:
+        values = trace.operands(op)[: op["inputs"]]
+        if values := [
+            v for v in values if v["buffer"] >= 0 and wanted in trace.string(v["layout"])
+        ]:
+            found.append(random.choice(values))
+    return [(v, trace.json(v["layout"])) for v in random.sample(found, min(len(found), 12))]
+
+
+def indices(random, trace):
+    """One element or all, just or far outside what they index."""
+    for value, _ in _inputs(random, trace, b"int64"):
+        data = trace.stored(value["buffer"])
+        numbers = np.frombuffer(data, "<i8", len(data) // 8)
+        if len(numbers):
+            number = random.choice([-1, -2, int(numbers.max()) % 1000 + 1, 1 << 24, -(1 << 40)])
+            numbers[random.choice([slice(None), random.randrange(len(numbers))])] = number
+            trace.store(value["buffer"], data)
+    return "indices"
+
+
+def shapes(random, trace):
+    """One dimension is cut short, or is expanded, so the tensor still fits its buffer."""
+    for value, data in _inputs(random, trace):
+        if shape := data["shape"]:
+            dim = random.randrange(len(shape))
+            size = random.choice([0, 1, shape[dim] // 2, shape[dim] + 1, shape[dim] * 64])
+            data["strides"][dim] *= size <= shape[dim]
+            shape[dim] = size
+            trace.update(value, "layout", **data)
+    return "shapes"
+
+
+def strides(random, trace):
+    """Mostly within the buffer: overlapping, expanded or in another order."""
+    for value, data in _inputs(random, trace):
+        old = data["strides"]
+        steps = [[random.randint(0, stride) for stride in old], [0] * len(old), [1] * len(old)]
+        if random.random() < 0.05:
+            steps = [random.sample(old, len(old)), [s * random.choice(NUMBERS) for s in old]]
+        trace.update(value, "layout", strides=random.choice(steps))
+    return "strides"
+
+
 def note(random, trace):
     row = _row(random, trace, "notes")
     row["content"] = trace.add_string(data := spoiled_json(random, trace.json(row["content"])))
@@ -272,6 +319,7 @@ MILD = sizes, elements, operand  # seldom refused, so a case takes several
 OF_TRACES = [
     *[cell] * 4, *[arguments] * 2, *[layout] * 2, *[sizes] * 2, *[elements] * 2, *[every_name] * 2,
     *[every_call] * 5, *[every_tensor] * 5, operand, operand, note, note, swell, rows,
+    *[indices, shapes, strides] * 5,
 ]  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from opdiff._evidence.metrics import is_all_finite
 from opdiff._findings import Side
 from opdiff._graph.graph import UNINITIALISED, Graph, garbage_read_by
 from opdiff._ops import traits
+from opdiff._ops.growth import MISFIT
 from opdiff._trace import Op
 from opdiff._trace.schema import Table
 
@@ -50,7 +51,8 @@ def check_kernel(side: Side, op: Op, environment: Mapping[str, Any] | None = Non
             judgement, note = review(op, judgement, environment)
         return Check(side, op, judgement, notes=(note,) if note else ())
     except CannotReplay as reason:
-        return Check(side, op, None, str(reason), has_failed=isinstance(reason, ReplayFailed))
+        has_failed = isinstance(reason, ReplayFailed) or str(reason) == MISFIT
+        return Check(side, op, None, str(reason), has_failed=has_failed)
 
 
 def has_non_finite_input(op: Op) -> bool:

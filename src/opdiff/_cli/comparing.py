@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Argument, Option
 
-from opdiff._cli import options
+from opdiff._cli import crashes, options
 from opdiff._cli.memory import prefer_huge_pages
 from opdiff._cli.outputs import CsvFile, HtmlFile, Outputs
 from opdiff._cli.terminal import print_lines, print_report, progress_bar
@@ -46,9 +46,10 @@ def compare(
 
     outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     _load(imports)
-    with progress_bar() as progress:
-        report = compare_as_command(reference, candidate, Tolerance(rtol, atol), progress)
-    _conclude(report, outputs, list_ops)
+    with crashes.reported():
+        with progress_bar() as progress:
+            report = compare_as_command(reference, candidate, Tolerance(rtol, atol), progress)
+        _conclude(report, outputs, list_ops)
 
 
 def run(
@@ -201,9 +202,10 @@ def check(
 
     outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     _load(imports)
-    with progress_bar() as progress:
-        report = check_file(trace, on, progress)
-    _conclude(report, outputs, list_ops=False)
+    with crashes.reported():
+        with progress_bar() as progress:
+            report = check_file(trace, on, progress)
+        _conclude(report, outputs, list_ops=False)
 
 
 def demo() -> None:

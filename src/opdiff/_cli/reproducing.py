@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from opdiff._cli import options
+from opdiff._cli import crashes, options
 from opdiff._cli.terminal import print_lines, progress_bar
 
 
@@ -41,7 +41,7 @@ def repro(
 
     for name in imports or ():
         load(name)
-    with progress_bar() as progress:
+    with crashes.reported(), progress_bar() as progress:
         written = write_reproducer(
             reference,
             candidate,

@@ -10,24 +10,25 @@ import torch
 from torch import Tensor
 
 from opdiff._ops import replayable, traits
+from opdiff._ops.contracts import keeps_its_contract
 from opdiff._ops.factorisations import IDENTITIES
 from opdiff._ops.numbers import is_inexact, is_raw
 from opdiff._ops.tables import names
-from opdiff._trace import Op, Value
+from opdiff._trace import Op
 from opdiff._trace.arguments import Device, Slot, leaves, map_leaves
 
 _HARMLESS = 1 << 22  # elements
-_HIGHEST_DEGREE = 10_000
 _UNFIT = "sizes that do not fit its output"
+MISFIT = "arguments that do not fit each other"
 
-# No output is larger than the inputs together, whatever the arguments.
+# No output is larger than the inputs together, or than its contract allows, whatever the arguments.
 _NEVER_GROW = names("""
     cat stack concat gather take topk sort argsort max min cumsum cumprod _to_copy clone copy
     scatter scatter_add select_scatter slice_scatter index_add index_copy index_put tril triu fill
     zero zeros_like ones_like full_like roll flip softmax log_softmax _softmax _log_softmax
     _safe_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm
     native_layer_norm_backward native_batch_norm native_batch_norm_backward native_group_norm
-    native_group_norm_backward nll_loss_forward nll_loss_backward _fused_rms_norm
+    native_group_norm_backward nll_loss_forward nll_loss_backward _fused_rms_norm _trilinear
 """)
 # The largest element, or the sum, of this argument is the length of the result.
 _SIZED_BY_ELEMENTS = {
@@ -35,8 +36,6 @@ _SIZED_BY_ELEMENTS = {
     "aten.one_hot": ("self", torch.max),
     "aten.repeat_interleave": ("repeats", torch.sum),
 }
-# Their kernels trust that these arguments have as many elements as another says.
-_PER_CHANNEL = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd")
 
 
 @functools.lru_cache(512)
@@ -51,12 +50,14 @@ def hazard(op: Op) -> str | None:
     name = traits.functional_name(op.name)
     kernel = traits.allowed_kernel(op.name, op.overload)  # None for a formula: see `uncovered`
     try:
+        if not keeps_its_contract(op):
+            return MISFIT
         if kernel and _demand(op, name, kernel, room) > room:
             return _UNFIT
         if kernel and name in IDENTITIES and not _has_its_factors(op, kernel):
             return _UNFIT
-        return "arguments that do not fit each other" if _strays(op, name) else None
-    except (IndexError, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    except (IndexError, KeyError, TypeError, ValueError, ArithmeticError, RuntimeError):
         return "malformed arguments"
 
 
@@ -134,50 +135,3 @@ def _has_its_factors(op: Op, kernel: Any) -> bool:
         for tensors in (_on_meta(op, kernel), op.output_values)
     )
     return expected == recorded and all(is_inexact(value.dtype) for value in op.output_values)
-
-
-def _strays(op: Op, name: str) -> bool:
-    """The kernels that do not check their indices, or the lengths of their arguments."""
-    if "max_pool" in name and name.endswith("_backward"):
-        (source,), (indices,) = op.values_of("self"), op.values_of("indices")
-        (gradient,), plane = op.values_of("grad_output"), source.shape[-3 if "3d" in name else -2 :]
-        return gradient.shape != indices.shape or _is_outside(indices, -1, math.prod(plane))
-    if name.startswith("aten._scaled_dot_product"):
-        query, key, value = (op.values_of(name)[0].shape for name in ("query", "key", "value"))
-        results = (v.shape for name in ("out", "grad_out") for v in op.values_of(name))
-        is_paired = len(query) == len(key) == len(value) and key[-2] == value[-2]
-        return (
-            0 in query + key + value or not is_paired or any(r[:-1] != query[:-1] for r in results)
-        )
-    if name == "aten._ctc_loss":
-        return _is_outside(op.values_of("targets")[0], 0, op.values_of("log_probs")[0].shape[-1])
-    if "polynomial" in name or "polygamma" in name or "mvlgamma" in name:  # a loop to the degree
-        degree = op.arguments.get("n", op.arguments.get("p"))
-        if isinstance(degree, Slot):
-            return _is_outside(op.input_values[degree.position], -math.inf, _HIGHEST_DEGREE)
-        return bool(degree >= _HIGHEST_DEGREE)
-    return "_norm" in name and any(
-        value.numel != count
-        for argument, count in _lengths(op, name).items()
-        for value in op.values_of(argument)
-        if value.numel
-    )
-
-
-def _is_outside(value: Value, low: float, high: float) -> bool:
-    numbers = value.peek()
-    return bool(numbers.numel()) and not low <= numbers.min().item() <= numbers.max().item() < high
-
-
-def _lengths(op: Op, name: str) -> dict[str, int]:
-    """How many elements each argument of a normalisation must have."""
-    if not (inputs := op.values_of("input")):
-        return {}
-    shape, arguments = inputs[0].shape, op.arguments
-    lengths = {"grad_out": math.prod(shape)}
-    if "batch_norm" in name:
-        return lengths | dict.fromkeys(_PER_CHANNEL, shape[1])
-    if name == "aten.native_layer_norm_backward":
-        rows = math.prod(shape[: len(shape) - len(arguments["normalized_shape"])])
-        return lengths | dict.fromkeys(("mean", "rstd"), rows)
-    return lengths

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 
+from opdiff._trace.limits import DEEPEST_STACK
 from opdiff._trace.model import Frame
 from opdiff._trace.reader import Trace
 from opdiff._trace.schema import NONE, ROLES
@@ -33,8 +34,8 @@ class Outline:
 
     def stack(self, number: int) -> list[Frame]:
         """Outermost frame first."""
-        frames = []
-        while number != NONE:
+        frames: list[Frame] = []
+        while number != NONE and len(frames) < DEEPEST_STACK:
             number, frame = self.tables["stacks"][number].item()
             frames.append(self.frame(frame))
         return frames[::-1]
