@@ -54,7 +54,7 @@ class Memory:
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
     _unwritten: bool | Mask = False
-    _filler = np.zeros(1, np.uint8)  # repeated in their place
+    _filler: npt.NDArray[Any] = np.zeros(1, np.uint8)  # repeated in their place
     # Kept once a large storage is used in small parts, which then need not hash all of it.
     _pages: list[int] | None = None
     _patched_bytes = 0

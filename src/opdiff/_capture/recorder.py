@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from types import FrameType
 from typing import Any
 
@@ -229,7 +230,7 @@ class Recorder:
             place = call.where.place
             outputs = [
                 self._values.observe(tensor, place, is_new=id(tensor) not in old, twin=twin)
-                for tensor, twin in zip(results, twins or [None] * len(results), strict=True)
+                for tensor, twin in zip_longest(results, twins)
             ]
             self._write(call, self._forms.outcome(encode(results, []), []), outputs, False)
             return self._writer.op_count - 1

@@ -16,7 +16,7 @@ class Trap:
     def __init__(self, number: int, mend: Callable[[], bool]) -> None:
         self._number, self._libc = number, ctypes.CDLL(None)
         self._libc.signal.restype = ctypes.c_void_p
-        self._handler = _Handler(lambda _: mend() or self.lift())
+        self._handler = _Handler(lambda _: None if mend() else self.lift())
         self._previous = ctypes.create_string_buffer(_SIGACTION_BYTES)
 
     def set(self) -> None:
