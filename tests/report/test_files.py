@@ -17,6 +17,8 @@ from support import ROOT, compare_runs, trace_of
 import opdiff
 from opdiff._check import rating
 from opdiff._report.page import evidence, pictures
+from opdiff._report.page.repeats import first_rows
+from opdiff._report.rows import Rows
 from opdiff._report.spreadsheet import inert
 
 
@@ -256,6 +258,27 @@ def test_a_file_that_cannot_be_written_costs_no_other(cli):
         "r.csv",
         trace.name,
     ]
+
+
+@pytest.mark.parametrize("cause", ["argument", "input", "random"])
+def test_the_rows_in_which_a_finding_recurs(cause):
+    def run(differs):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(4)))
+        x = torch.randn(4, 8)
+        for norm in net[1::2] if differs else ():
+            norm.eps = 0.1 if cause == "argument" else norm.eps
+            norm.weight.data[0] += cause == "input"
+        if cause == "random":
+            return trace_of(lambda: [x + torch.randn(8) for _ in range(2)], seed=int(differs))
+        return trace_of(net, x)
+
+    report = opdiff.compare(run(False), run(True))
+    assert (report.culprit.cause, report.culprit.count) == (cause, 2)
+    rows = Rows(report._parts[0], report.findings)
+    (first,) = rows.of_finding
+    firsts = first_rows(rows, report.findings).tolist()
+    assert {at: row for at, row in enumerate(firsts) if row >= 0} == {first + 2: first}
 
 
 def test_a_pass_keeps_its_heat_map_although_its_trace_is_deleted():

@@ -1,6 +1,7 @@
 """The page, in real Chromium. Each test also fails on a console message or a network request."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,11 @@ from faults import planted, scaled
 from report_support import MARKUP, Block, csv_rows, hostile_report, train, wrong_gelu
 from selenium.webdriver import ActionChains, Keys
 from support import ROOT, line_of, trace_of
+from torch import nn
 
 import opdiff
+from opdiff._findings.wording import number
+from opdiff._run.keeping import kept_unless_matching
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +110,10 @@ for (let at = 0; at < data.length; at += 4)
 """
 
 
+def named_element(report):
+    return re.search(r"lement (\[[\d, ]*\])", str(report).replace("\n ", ""))[1]
+
+
 def test_the_culprit_its_source_and_its_stack_come_first(page, wrong):
     page.open(wrong[1])
     assert page.text("h1") == str(wrong[0]).splitlines()[0]
@@ -128,11 +136,175 @@ def test_the_heat_map_says_where_the_tensor_is_wrong(page, wrong):
     for name, keys in (("worst", ""), ("beside", Keys.LEFT), ("dim 0", Keys.TAB)):
         page.press(keys)
         cells[name] = page.text(".heat .readout")
-    assert cells["worst"] in {f"Worst, [1, {row}, 5]: off by up to 0.25" for row in (4, 5)}
+    assert cells["worst"] == f"Worst, {named_element(wrong[0])}: off by 0.25"
     assert ", 4]: " in cells["beside"] and "0.25" not in cells["beside"]
     assert cells["dim 0"] == "Worst, dim 0 at 1: off by up to 0.25"
     titles = page.run("return [...document.querySelectorAll('rect.over')].map(r => r.textContent)")
     assert [title.partition(": ")[2] for title in titles] == ["2 elements"]
+
+
+def near_ties(out):
+    """Both are 0.01 to two digits. The last is the larger, the first further over its budget."""
+    out[0, 0, 15] += 0.01
+    out[1, 7, 266] += 0.0102
+
+
+def test_the_worst_cell_is_the_element_that_the_message_names(page):
+    x, weight = torch.rand(2, 100, 300), torch.randn(4, 8)
+    x[0, 0, 15], x[1, 7, 266], other = 0.01, 0.9, weight.clone()
+    other[3, 5] += 1
+    traces = trace_of(x.tanh), trace_of(x.tanh, fault=planted("tanh", near_ties))
+    layers = [trace_of(nn.functional.linear, torch.ones(2, 8), w) for w in (weight, other)]
+    for report, worst in (
+        (opdiff.compare(*traces), "[0, 0, 15]: off by 0.01"),
+        (opdiff.compare(*traces, rtol=0, atol=1e-3), "[1, 7, 266]: off by 0.01"),
+        (opdiff.compare(*layers), "[3, 5]: off by 1"),
+    ):
+        page.open(report)
+        assert page.text(".heat .readout") == f"Worst, {worst}"
+        assert worst.startswith(named_element(report))
+    page.run("document.querySelector('.heat canvas').focus()")
+    page.press(Keys.UP)
+    assert page.text(".heat .readout") == "[2, 5]: equal"
+
+
+def test_an_ops_figures_are_those_of_the_json(page):
+    x = torch.linspace(1, 2, 1000)
+    fault = planted("tanh", lambda out: out[4:].mul_(1.0123))
+    report = opdiff.compare(trace_of(x.tanh), trace_of(x.tanh, fault=fault))
+    (difference,) = report.to_dict()["differences"]
+    figures = difference | difference["metrics"]
+    page.open(report)
+    shown = dict(zip(page.texts("#detail dt"), page.texts("#detail dd"), strict=True))
+    assert (figures["share_off"], shown["Elements off"]) == (0.996, "99.6%")
+    for title, name in {
+        "Own error": "own_error",
+        "Budget": "budget",
+        "Difference": "relative_l2",
+        "Largest absolute error": "max_abs_error",
+        "Largest relative error": "max_rel_error",
+        "Largest error in ULPs": "max_ulps",
+    }.items():
+        assert float(shown[title]) == float(f"{figures[name]:.2g}"), title
+
+
+def test_a_link_a_reload_and_back_show_the_same_view(page, wrong):
+    def view():
+        controls = ("#search", "#only", "#step", "#phase")
+        values = [page.find(each).get_attribute("value") for each in controls]
+        return values, page.text("#scope"), page.text("#count"), page.text("#detail")
+
+    def go(step, wanted):
+        step()
+        wait_for(page.browser, f"document.getElementById('count').value == {wanted[2]!r}")
+        assert view() == wanted
+
+    page.open(wrong[1])
+    views = [view()]
+    page.find("#search").send_keys("mm é")
+    page.press(Keys.BACKSPACE * 2)
+    wait_for(page.browser, "location.hash.endsWith('search=mm')")
+    views.append(view())
+    page.find("#phase").send_keys("b")
+    page.find("#step").send_keys("1")
+    page.find("#tree").send_keys(Keys.LEFT, Keys.ENTER)
+    page.find("#table [role=rowgroup] .row").click()
+    last, link = view(), page.browser.current_url
+    assert "1.up · step 1 · backward" in last[3] and last[1].startswith("In 1 ")
+    page.browser.refresh()
+    wait_until_ready(page.browser)
+    assert view() == last and page.is_on_screen("#plot")
+    go(lambda: page.run("history.go(-4)"), views[1])
+    go(page.browser.back, views[0])  # all that was typed is one entry
+    go(page.browser.forward, views[1])
+    for address, wanted in ((link, last), (link.split("#")[0] + "#op=x&only=?&rank=9", views[0])):
+        page.browser.get("data:,")
+        page.browser.get(address)
+        wait_until_ready(page.browser)
+        assert view() == wanted
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(12))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def deep_run(dtype=torch.float32, fault=None):
+    torch.manual_seed(0)
+    net, x = Deep().to(dtype), torch.randn(4, 8).to(dtype)
+    return trace_of(lambda: net(x).sum().backward(), fault=fault)
+
+
+def test_filters_mean_just_what_they_say_and_findings_include_repeats(page):
+    def listed(query):
+        page.find("#search").clear()
+        page.find("#search").send_keys(query)
+        return page.rows()
+
+    report = opdiff.compare(deep_run(), deep_run(fault=planted("gelu", scaled(0.01))))
+    page.open(report)
+    for query in ("blocks.1 gelu", "module:blocks.1 gelu", "1.act"):
+        assert [row[4:7] for row in listed(query)] == [
+            ["blocks.1.act", "0", "forward"],
+            ["blocks.1.act", "0", "backward"],
+        ]
+    for phase, others in (("forward", "backward"), ("backward", "forward")):
+        rows = listed(f"sum() {phase}")  # that line has the word `backward` in it
+        assert rows and not any(others in row for row in rows)
+    assert listed("step:1") == listed("module:1") == []
+    listed("e")
+    page.find("#only").send_keys("Findings")
+    assert report.culprit.count == 12
+    assert [(row[4], row[-1]) for row in page.rows()] == [
+        (f"blocks.{at}.act", "kernel again" if at else "kernel") for at in range(12)
+    ]
+    page.find("#table .guilty:last-child").click()
+    assert page.text("#detail > p .link") == "Read the culprit's finding"
+
+
+def test_a_match_shows_where_its_drift_comes_from(page):
+    class Rounding(Block):
+        def forward(self, x):
+            return super().forward(x if x.dtype == torch.float64 else x.half().float())
+
+    def run(dtype):
+        torch.manual_seed(0)
+        net = nn.Sequential(Block(), Rounding(), Block()).to(dtype)
+        x, optimizer = torch.randn(4, 8).to(dtype), torch.optim.SGD(net.parameters(), 0.01)
+        return trace_of(lambda: [(net(x).sum().backward(), optimizer.step()) for _ in range(3)])
+
+    report = opdiff.compare(run(torch.float64), run(torch.float32))
+    page.open(report)
+    assert report.verdict == "match" and "grows most in layer 1, by" in page.text("#layers")
+    assert page.texts("#layers td code") == ["0", "1", "2"] and page.is_on_screen("#layers")
+    points = "return [...document.querySelectorAll('.chart circle')].map(c => c.textContent)"
+    assert page.run(points) == [
+        f"{title}, step {drift['step']}: {number(drift[name])}"
+        for name, title in (("output", "Outputs"), ("gradients", "Gradients"))
+        for drift in report.to_dict()["drift"]
+    ]
+    assert len(page.run(points)) == 6 and page.is_on_screen(".chart")
+
+
+def test_the_plot_of_compiled_code_shows_its_distance_from_eager(page):
+    def program(compile):
+        compile(nn.Sequential(Block(), Block()))(torch.randn(4, 8)).sum().backward()
+
+    backend = scaling(torch.ops.aten.gelu.default, 1 + 2**-23)
+    report = kept_unless_matching(None, False, lambda _: against_eager(program, backend))
+    for trace in Path().glob("*.h5"):
+        trace.unlink()
+    page.open(report)
+    assert report.verdict == "match" and "Compiled against eager" in page.text("#legend")
+    assert page.run(HIGHEST_POINT, "compiled")[1] < 80  # above the lane of zeros
+    assert re.search(r"compiled \d\.\de-[78]", page.text("#plot-readout"))
+    assert page.texts("#layers td code") == ["0", "1"]
 
 
 def test_a_click_on_a_point_opens_its_op_and_a_drag_zooms(page, wrong):
@@ -266,8 +438,8 @@ def test_a_match_and_an_inconclusive_report(page):
 
 def test_one_trace_sketches_and_a_tolerance(page, wrong):
     page.open(opdiff.check(wrong[0].traces["candidate"]))
-    assert page.texts("[role=columnheader]") == ["#", "Op", "Module", "Own", "Budget", "Status"]
-    assert "off by up to 0.25" in page.text(".heat") and page.run(HIGHEST_POINT, "own_error")
+    assert page.texts("[role=columnheader]") == "# Op Module Step Phase Own Budget Status".split()  # noqa: SIM905
+    assert "off by 0.25" in page.text(".heat") and page.run(HIGHEST_POINT, "own_error")
     page.open(opdiff.compare(*wrong[0].traces.values(), rtol=1e-3, atol=1e-3))
     assert "the candidate against the reference" in page.text("#finding-0 .evidence")
     assert page.text("#legend").split() == ["■", "Difference"]
@@ -370,6 +542,11 @@ def test_ranks_open_at_the_culprits_and_can_be_changed(page):
     assert [page.rows()[at][-1] for at in (0, -1)] == ["identical", "differs"]
     page.find("[data-locate]").click()
     wait_for(page.browser, "document.querySelector('#table .guilty')")
+    page.browser.back()
+    wait_for(page.browser, "!document.querySelector('#table .guilty')")
+    page.browser.refresh()
+    wait_until_ready(page.browser)
+    assert page.text("#rank :checked") == "0" and page.rows()[0][-1] == "identical"
     rows = csv_rows(report)
     assert {row["rank"] for row in rows} == {"0", "1"}
     assert [row["rank"] for row in rows if row["cause"]] == ["1"]

@@ -11,6 +11,8 @@ from opdiff._findings import Outcome, Side
 from opdiff._trace import Trace
 from opdiff._trace.outline import Outline
 
+Gaps = dict[Side, dict[int, float]]  # between compiled code and eager, by the twin's op
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -20,6 +22,7 @@ class Part:
     paths: Mapping[Side, Path]
     rank: int | None = None
     outlines: Mapping[Side, Outline] = field(default_factory=dict)
+    compiled_gaps: Gaps | None = None  # measured by a runner before it deleted the traces
 
     @classmethod
     def of(cls, outcome: Outcome, traces: Mapping[Side, Trace]) -> "Part":

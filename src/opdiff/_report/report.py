@@ -160,7 +160,13 @@ def zoom_of(report: Report) -> dict[Side, str]:
 
 
 def keep_figures(report: Report) -> None:
-    """For a runner that is about to delete the traces of a divergence."""
+    """For a runner that is about to delete the traces."""
+    from opdiff._report.page.sightings import compiled_gaps
+
+    report._parts = [
+        dataclasses.replace(part, compiled_gaps=compiled_gaps(part, report.traces))
+        for part in report._parts
+    ]
     if report.culprit:
         from opdiff._report.page import figures_of
 

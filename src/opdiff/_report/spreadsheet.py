@@ -78,8 +78,7 @@ def _text_columns(rows: Rows) -> dict[str, Table]:
 
 def _sources(rows: Rows, form: str, side: Side) -> Table:
     def spell(site: int) -> str:
-        frames = reversed(rows.outline(side).stack(site))
-        return next((form.format(frame) for frame in frames if frame.role != "library"), "")
+        return form.format(frame) if (frame := rows.outline(side).source(site)) else ""
 
     return rows.texts.column(rows.ops(side, "site"), spell)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opdiff._findings import SIDES, Side
 from opdiff._report import Report
+from opdiff._report.report import keep_figures
 from opdiff._trace.writer import check_destination
 
 
@@ -21,6 +22,8 @@ def kept_unless_matching(
     report = None
     try:
         report = compare({side: folder / f"{side}.h5" for side in SIDES})
+        if keep is None and report.verdict == "match":
+            keep_figures(report)
         return report
     finally:
         if keep is None and (report is None or report.verdict == "match"):

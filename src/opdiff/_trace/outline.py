@@ -40,6 +40,9 @@ class Outline:
             frames.append(self.frame(frame))
         return frames[::-1]
 
+    def source(self, site: int) -> Frame | None:
+        return next((f for f in reversed(self.stack(site)) if f.role != "library"), None)
+
     def excerpts(self) -> dict[tuple[str, int], tuple[int, list[str]]]:
         """By file and line: the number of the first line around it, and those lines."""
         found = {}

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opdiff._check.replay import plain_torch
 from opdiff._errors import OpdiffError
 from opdiff._findings import Finding, Place, Side
@@ -98,6 +100,8 @@ def _figure(
         "width": picture.grid.shape[1],
         "grid": _cells(picture.grid),
         "axes": {dim: _cells(strip) for dim, strip in picture.axes.items()},
+        "worst": picture.worst,
+        "off": _cells(np.array(picture.worst_error))[0],
     }
     tensor = f"{dtype_name(evidence.dtype)}{list(picture.shape)}"
     return Figure(evidence.caption, tensor, heat, histogram(picture, evidence.allowed))

@@ -1,7 +1,8 @@
 """Finds the two tensors whose difference shows a finding best, and has that pictured."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from opdiff._check.replay import CannotReplay, obstacle, replay
 from opdiff._check.slabs import Slab, cut_of
 from opdiff._devices.targets import parse_target
 from opdiff._evidence.constants import same_data
-from opdiff._evidence.metrics import Tolerance
-from opdiff._findings import SIDES, Finding, Side
+from opdiff._evidence.metrics import Tolerance, measure
+from opdiff._findings import SIDES, Finding, Metrics, Side
 from opdiff._findings.wording import other
 from opdiff._graph.calls import Sighting, pass_ending_at
 from opdiff._graph.graph import Graph
@@ -24,7 +25,7 @@ from opdiff._match.pairs import Pair
 from opdiff._ops.numbers import as_comparable
 from opdiff._report.page.pictures import Picture, Piece
 from opdiff._report.reproducer.culprit import Culprit
-from opdiff._trace import Op, Trace
+from opdiff._trace import Op, Trace, Value
 from opdiff._trace.model import GRAPH_OUTPUTS
 
 _BETWEEN_SIDES = "the candidate against the reference"
@@ -60,7 +61,9 @@ def evidence_for(
             found = _of_kernel(finding, op, trace, on)
         elif finding.cause == "precision" and finding.metrics is None:
             found = _of_rounding(finding.side, op)
-    return found or _of_data(finding, traces, pair) or _of_pair(pair) or _why_none(op, pair)
+    return (
+        found or _of_data(finding, traces, pair) or _of_pair(finding, pair) or _why_none(op, pair)
+    )
 
 
 def _why_none(op: Op, pair: Pair | None) -> str:
@@ -90,10 +93,14 @@ def _of_kernel(finding: Finding, op: Op, trace: Trace, on: str | None) -> Eviden
     caption = f"{_output(op, position)}: {whose} {_AGAINST_FLOAT64}"
     if judgement.slab and judgement.slab.part.whole:
         pieces = _replayed(judgement.slab.part.whole, position)
-        return Evidence(caption, value.dtype, Picture(value.shape, pieces), judgement.allowed)
+        picture = Picture(
+            value.shape, pieces, [*map(add, judgement.slab.origin, judgement.element)]
+        )
+        return Evidence(caption, value.dtype, picture, judgement.allowed)
     if value.skipped or not value.numel or value.shape != judgement.exact.shape:
         return None
-    return _between(caption, judgement.exact, value.peek())._replace(allowed=judgement.allowed)
+    found = _between(caption, judgement.exact, value.peek(), judgement.element)
+    return found._replace(allowed=judgement.allowed)
 
 
 def _of_rounding(side: Side, op: Op) -> Evidence | None:
@@ -119,27 +126,55 @@ def _replayed(part: Part, position: int) -> Iterator[Piece]:
         yield Piece(slab.origin, wanted, got)
 
 
-def _between(caption: str, wanted: Tensor, got: Tensor) -> Evidence:
-    return Evidence(caption, got.dtype, Picture(got.shape, [Piece((0,) * got.dim(), wanted, got)]))
+def _between(caption: str, wanted: Tensor, got: Tensor, named: Sequence[int] | None) -> Evidence:
+    pieces = [Piece((0,) * got.dim(), wanted, got)]
+    is_inside = named is not None and len(named) == got.dim()
+    return Evidence(caption, got.dtype, Picture(got.shape, pieces, named if is_inside else None))
 
 
-def _of_pair(pair: Pair | None) -> Evidence | None:
+def _are_measured(metrics: Metrics | None, wanted: Tensor, got: Tensor) -> bool:
+    """Whether these are the tensors that the metrics are of."""
+    if metrics is None or metrics.elements != got.numel():
+        return False
+    index = metrics.worst_index
+    if len(index) != got.dim() or not all(map(int.__lt__, index, got.shape)):
+        return False
+    values = tuple(str(as_comparable(tensor[index]).item()) for tensor in (wanted, got))
+    return values == (str(metrics.worst_reference), str(metrics.worst_candidate))
+
+
+def _of_pair(finding: Finding, pair: Pair | None) -> Evidence | None:
     if pair is None or not pair.differing:
         return None
-    (wanted, got), _ = next(entry for entry in pair.differing if entry[1] is pair.metrics)
+    outputs = [values for values, _ in pair.differing]
+    measured = (v for v in outputs if _are_measured(finding.metrics, v[0].peek(), v[1].peek()))
+    named = (
+        finding.metrics.worst_index if (found := next(measured, None)) and finding.metrics else None
+    )
+    wanted, got = found or next(values for values, own in pair.differing if own is pair.metrics)
     output = _output(pair.candidate, pair.candidate.output_values.index(got))
-    return _between(f"{output}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
+    return _between(f"{output}: {_BETWEEN_SIDES}", wanted.peek(), got.peek(), named)
 
 
 def _of_data(finding: Finding, traces: Mapping[Side, Trace], pair: Pair | None) -> Evidence | None:
     if "tensor" not in finding.details or not all(side in traces for side in SIDES):
         return None
-    for wanted, got in Culprit(finding, traces).outside_data(pair):
+    graphs = [Graph(side, traces[side]) for side in SIDES]
+    for values in Culprit(finding, traces).outside_data(pair):
+        wanted, got = _as_given(graphs, values)
         is_cast = finding.cause == "precision" and wanted.dtype != got.dtype
         if got.numel and (is_cast or not same_data(wanted, got, 0)):
-            name = got.label or "The input"
-            return _between(f"{name}: {_BETWEEN_SIDES}", wanted.peek(), got.peek())
+            name, tensors = got.label or "The input", (wanted.peek(), got.peek())
+            named = measure(*tensors, Tolerance()).worst_index
+            return _between(f"{name}: {_BETWEEN_SIDES}", *tensors, named)
     return None
+
+
+def _as_given(graphs: Sequence[Graph], views: Sequence[Value]) -> Sequence[Value]:
+    """As the finding has them: a weight and not its transpose, but a batch and not its data set."""
+    left, right = (graph.route(view).base for graph, view in zip(graphs, views, strict=True))
+    is_whole = left.shape == right.shape and left.numel <= 4 * views[0].numel
+    return (left, right) if is_whole and not (left.skipped or right.skipped) else views
 
 
 def _against_eager(finding: Finding, trace: Trace, op: Op) -> Evidence | None:
@@ -147,16 +182,14 @@ def _against_eager(finding: Finding, trace: Trace, op: Op) -> Evidence | None:
     if (metrics := finding.metrics) is None:
         return None
     for twin, seen, record in _sightings(finding, trace, op):
-        if twin.skipped or seen.skipped or not twin.numel == seen.numel == metrics.elements:
+        if twin.skipped or seen.skipped or twin.numel != seen.numel:
             continue
-        wanted, got, index = twin.peek(), seen.peek().reshape(twin.shape), metrics.worst_index
-        if len(index) == got.dim() and all(map(int.__lt__, index, got.shape)):
-            values = (str(as_comparable(tensor[index]).item()) for tensor in (wanted, got))
-            if tuple(values) == (str(metrics.worst_reference), str(metrics.worst_candidate)):
-                buffer = record.arguments.get("name")
-                what = f"Buffer {buffer}" if buffer else "An output of the graph"
-                how = "after the pass against before" if "result" in finding.details else ""
-                return _between(f"{what}: {how or 'compiled against eager'}", wanted, got)
+        if _are_measured(metrics, wanted := twin.peek(), got := seen.peek().reshape(twin.shape)):
+            buffer = record.arguments.get("name")
+            what = f"Buffer {buffer}" if buffer else "An output of the graph"
+            how = "after the pass against before" if "result" in finding.details else ""
+            caption = f"{what}: {how or 'compiled against eager'}"
+            return _between(caption, wanted, got, metrics.worst_index)
     return None
 
 

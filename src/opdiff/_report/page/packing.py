@@ -19,11 +19,12 @@ _UNSEEN_DIGITS = np.uint64((1 << 32) - 1)  # the rest hold six digits, and compr
 _ANY_SLOT = 1 << 31
 
 
-def packed(rows: Rows) -> str:
+def packed(rows: Rows, repeats: Table, compiled: Table) -> str:
     """The length of a JSON header, that header, and then each column, one byte plane at a time."""
     columns = {
         "status": rows.status,
         "cause": rows.cause,
+        "repeats": repeats,
         "phase": rows.phases(),
         "step": rows.either(lambda side: rows.ops(side, "step")),
         "root": rows.either(lambda side: rows.strings(side, "root")),
@@ -32,7 +33,7 @@ def packed(rows: Rows) -> str:
     for side in rows.sides:
         columns |= {f"{side}.{name}": column for name, column in _of_side(rows, side).items()}
     columns = {name: column.astype("<i4") for name, column in columns.items()}
-    figures = rows.figures | {"cosine": 1 - rows.figures["cosine"]}
+    figures = rows.figures | {"cosine": 1 - rows.figures["cosine"], "compiled": compiled}
     columns |= {name: _shortened(name, column) for name, column in figures.items()}
     planes = {name: _planes(column) for name, column in columns.items()}
     header = {
@@ -54,7 +55,7 @@ def _planes(column: Table) -> Table:
 
 def _shortened(name: str, figures: Table) -> Table:
     exact = np.ascontiguousarray(figures, "<f8")
-    if name.endswith(("_nans", "_infinities")):
+    if name.endswith(("_nans", "_infinities", "share_off")):
         return exact
     rounded = (exact.view("<u8") + _UNSEEN_DIGITS // np.uint64(2)) & ~_UNSEEN_DIGITS
     return np.where(np.isfinite(exact), rounded.view("<f8"), exact)

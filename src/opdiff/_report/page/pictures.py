@@ -40,11 +40,15 @@ class Picture:
     """Each cell holds the largest absolute error of the elements that it covers.
 
     The grid's columns follow the last dimension longer than 1, and its rows all those before it.
-    `axes` has a strip for each such dimension, by its position in `shape`.
+    `axes` has a strip for each such dimension, by its position in `shape`. `worst` is the element
+    that the finding has `named`, or else the one furthest off, and `worst_error` is its error.
     """
 
-    def __init__(self, shape: Sequence[int], pieces: Iterable[Piece]) -> None:
+    def __init__(
+        self, shape: Sequence[int], pieces: Iterable[Piece], named: Sequence[int] | None = None
+    ) -> None:
         self.shape = tuple(shape)
+        self.worst, self.worst_error = tuple(named or [0] * len(shape)), 0.0
         dims = [dim for dim, size in enumerate(self.shape) if size > 1]
         self._sizes = [self.shape[dim] for dim in dims] or [1]
         self._height = math.prod(self._sizes[:-1])
@@ -59,8 +63,25 @@ class Picture:
             for block in blocks(sizes, CHUNK):
                 ends = zip(corner, block, strict=True)
                 places = [start + np.arange(along.start, along.stop) for start, along in ends]
-                self._add(places, _errors(wanted[block], got[block]))
+                self._add(places, errors := _errors(wanted[block], got[block]))
+                starts = dict(zip(dims, (int(along[0]) for along in places), strict=False))
+                self._note_worst(starts, errors, named is not None)
         self.equal = math.prod(self.shape) - self.non_finite - int(self._counts.sum())
+
+    def _note_worst(self, starts: dict[int, int], errors: Table, is_named: bool) -> None:
+        """`starts` holds the block's first index along each dimension longer than 1."""
+        if is_named:
+            at = tuple(self.worst[dim] - start for dim, start in starts.items()) or (0,)
+            if all(0 <= place < size for place, size in zip(at, errors.shape, strict=True)):
+                self.worst_error = float(errors[at])
+        elif errors.max() > self.worst_error:
+            inside = dict(
+                zip(starts, np.unravel_index(errors.argmax(), errors.shape), strict=False)
+            )
+            self.worst = tuple(
+                int(starts.get(d, 0) + inside.get(d, 0)) for d in range(len(self.shape))
+            )
+            self.worst_error = float(errors.max())
 
     def _add(self, places: Sequence[Table], errors: Table) -> None:
         """`places` holds the block's indices along each dimension."""

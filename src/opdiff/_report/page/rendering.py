@@ -21,7 +21,10 @@ from opdiff._printable import printable
 from opdiff._report import compiled, sentences
 from opdiff._report.page import cards
 from opdiff._report.page.cards import Card
+from opdiff._report.page.drift import Layers, by_layer, over_steps
 from opdiff._report.page.packing import packed
+from opdiff._report.page.repeats import first_rows
+from opdiff._report.page.sightings import compiled_column
 from opdiff._report.parts import Part
 from opdiff._report.remedies import remedy
 from opdiff._report.rows import Rows, findings_of
@@ -29,7 +32,7 @@ from opdiff._report.subject import Subject
 from opdiff._report.text import counted
 from opdiff._version import __version__
 
-_SCRIPTS = ("base", "data", "heat", "plot", "tree", "table", "detail", "main")
+_SCRIPTS = ("base", "address", "data", "heat", "plot", "tree", "table", "detail", "main")
 _MOST_ROWS = 500_000  # of all ranks together. The first rank is always whole.
 _MOST_ROWS_IN_NOTEBOOK = 20_000
 _MOST_CARDS = 200
@@ -42,6 +45,7 @@ class Shown(NamedTuple):
     block: str
     obstacle: str = ""
     largest: float = math.nan
+    layers: Layers | None = None
 
 
 def page_html(subject: Subject) -> str:
@@ -108,8 +112,13 @@ def _shown(subject: Subject, parts: list[Part], found: list[Card]) -> Iterator[S
             card.partner = rows.partner(card.finding.side, row)
         if own:
             cards.fill(own, rows.part, subject.context)
+        if not fits:
+            yield left_out
+            continue
         largest = float(np.fmax.reduce(rows.figures["relative_l2"], initial=math.nan))
-        yield Shown(part, packed(rows), "", largest) if fits else left_out
+        gaps = compiled_column(rows, subject.context.traces if part.rank is None else {})
+        block = packed(rows, first_rows(rows, findings), gaps)
+        yield Shown(part, block, "", largest, by_layer(rows, gaps))
 
 
 def _page(subject: Subject, found: list[Card], shown: list[Shown]) -> str:
@@ -174,5 +183,5 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {"figure": _figure, "counted": counted, "grouped": "{:,}".format}
     environment.filters["prose"] = _prose
     environment.globals |= {"say": sentences, "compiled": compiled, "remedy": remedy}
-    environment.globals["version"] = __version__
+    environment.globals |= {"version": __version__, "over_steps": over_steps}
     return environment

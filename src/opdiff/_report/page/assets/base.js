@@ -25,6 +25,12 @@ function figure(value) {
   return value.toExponential(1).replace("e+", "e");
 }
 
+// With as many digits as it takes to tell nearly all from all.
+function percent(share) {
+  if (share < 0.995 || share === 1) return `${figure(100 * share)}%`;
+  return `${(100 * share).toFixed(Math.ceil(-Math.log10(100 - 100 * share) - 1e-6))}%`;
+}
+
 // Calls the action for the key, and keeps the browser from acting on it too.
 function onKeys(target, actions) {
   target.addEventListener("keydown", (event) => {

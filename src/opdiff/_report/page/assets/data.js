@@ -2,16 +2,19 @@
 
 const REPORT = JSON.parse(byId("report").textContent);
 const LIBRARY = 2; // a frame's role
+const PHASES = ["forward", "backward", "optimizer"];
 const ERRORS = {
   own_error: "Own error",
   inherited_error: "Inherited error",
   budget: "Budget",
+  compiled: "Compiled against eager",
   relative_l2: REPORT.estimated ? "Estimated difference" : "Difference",
 };
 const SHORT_TITLES = {
   own_error: "Own",
   inherited_error: "Inherited",
   budget: "Budget",
+  compiled: "Compiled",
   relative_l2: REPORT.estimated ? "Estimate" : "Difference",
 };
 
@@ -120,7 +123,12 @@ class Ops {
     return this.texts[this.sideOf(row).name[row]];
   }
 
+  isBlamed(row) {
+    return this.cause[row] > 0 || this.repeats[row] >= 0;
+  }
+
   verdict(row) {
+    if (this.repeats[row] >= 0) return `${this.text("cause", this.repeats[row])} again`;
     return this.text("cause", row) || this.text("status", row);
   }
 
@@ -139,17 +147,28 @@ class Ops {
 
   // A test of rows. Each distinct text and frame is searched only once.
   matching(word) {
-    const [, key, digits] = word.match(/^(#|step:)(\d+)$/) ?? [];
-    if (key === "#") return (row) => this.sides.some((side) => side.index[row] === +digits);
-    if (key) return (row) => this.step[row] === +digits;
-    const fits = (text) => text.normalize().toLowerCase().includes(word);
-    const inText = this.texts.map(fits);
-    const columns = [this.module, this.status, this.cause, this.phase];
+    const [, key, value] = word.match(/^(#(?=\d+$)|step:(?=\d+$)|phase:|module:)(.*)/) ?? [];
+    if (key === "#") return (row) => this.sides.some((side) => side.index[row] === +value);
+    if (key === "step:") return (row) => this.step[row] === +value;
+    if (key === "phase:" || PHASES.includes(word))
+      return (row) => this.text("phase", row) === (value ?? word);
+    const folded = this.texts.map((text) => text.normalize().toLowerCase());
+    if (key) {
+      const isInside = folded.map((path) => `${path}.`.startsWith(`${value}.`));
+      return (row) => isInside[this.module[row]];
+    }
+    // A number is matched whole, so that `blocks.1` does not find `blocks.10`.
+    const escaped = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    const pattern = new RegExp(escaped.replace(/^\d/, "(?<!\\d)$&").replace(/\d$/, "$&(?!\\d)"));
+    const fits = (text) => pattern.test(text.normalize().toLowerCase());
+    const inText = folded.map((text) => pattern.test(text));
+    const columns = [this.module, this.status, this.cause];
     const onSides = this.sides.map((side) => {
       const inFrame = side.code.map((code, frame) => inText[code] || fits(side.place(frame)));
       const inSite = side.sources.map((frame) => inFrame[frame] ?? 0);
       return (row) => side.has(row) && (inText[side.name[row]] || inSite[side.site[row]]);
     });
-    return (row) => columns.some((column) => inText[column[row]]) || onSides.some((on) => on(row));
+    const tests = [...columns.map((column) => (row) => inText[column[row]]), ...onSides];
+    return (row) => tests.some((test) => test(row)) || inText[this.cause[this.repeats[row]]];
   }
 }

@@ -24,9 +24,9 @@ class Detail {
       ops.text("module", row),
       `step ${ops.step[row]}`,
       ops.text("phase", row),
-      ops.text("status", row),
+      ops.repeats[row] < 0 ? ops.text("status", row) : ops.verdict(row),
     ];
-    const findings = ops.findings.filter((finding) => finding.row === row);
+    const findings = ops.findings.filter((finding) => [row, ops.repeats[row]].includes(finding.row));
     const hadFocus = this.holder.contains(document.activeElement);
     this.holder.replaceChildren(
       element("h2", {}, element("code", {}, ops.name(row))),
@@ -61,8 +61,7 @@ class Detail {
   figures(row) {
     const ops = this.ops;
     const entries = Object.entries(METRICS).map(([name, title]) => [title, figure(ops[name][row])]);
-    if (ops.share_off[row] >= 0)
-      entries.push(["Elements off", `${figure(100 * ops.share_off[row])}%`]);
+    if (ops.share_off[row] >= 0) entries.push(["Elements off", percent(ops.share_off[row])]);
     for (const [kind, title] of [
       ["nans", "NaNs"],
       ["infinities", "Infinities"],

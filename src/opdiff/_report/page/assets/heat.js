@@ -7,12 +7,19 @@ function covered(cell, count, size) {
 
 const spanText = ([first, last]) => (first === last ? `${first}` : `${first}:${last + 1}`);
 
+const cellOf = (place, count, size) => Math.floor((place * count) / size);
+
+function offBy(error, bound = "") {
+  if (error === Infinity) return "a NaN or an infinity";
+  return error ? `off by ${bound}${figure(error)}` : "equal";
+}
+
 class Cells {
   // `describe` gives the elements that a cell covers, and `say` shows that to the reader.
-  constructor(errors, width, scale, label, describe, say) {
-    Object.assign(this, { errors, width, scale, describe, say });
+  constructor(errors, width, worst, scale, label, describe, say) {
+    Object.assign(this, { errors, width, worst, scale, describe, say });
     this.height = errors.length / width;
-    this.worst = this.cursor = errors.indexOf(errors.reduce((a, b) => Math.max(a, b)));
+    this.cursor = worst.cell;
     this.canvas = element("canvas", { tabindex: 0, role: "application", "aria-label": label });
     this.canvas.addEventListener("pointermove", (event) => {
       const x = Math.floor((event.offsetX / this.canvas.clientWidth) * width);
@@ -37,10 +44,10 @@ class Cells {
   }
 
   tell(cell) {
+    if (cell === this.worst.cell && this.worst.text) return this.say(this.worst.text);
     const error = this.errors[cell];
     const where = this.describe(cell % this.width, Math.floor(cell / this.width));
-    const size = error === Infinity ? "a NaN or an infinity" : `off by up to ${figure(error)}`;
-    this.say(`${cell === this.worst ? "Worst, " : ""}${where}: ${error ? size : "equal"}`);
+    this.say(`${cell === this.worst.cell ? "Worst, " : ""}${where}: ${offBy(error, "up to ")}`);
   }
 
   box(cell) {
@@ -59,7 +66,7 @@ class Cells {
     });
     const hasFocus = document.activeElement === this.canvas;
     if (hasFocus || this.height > 1) {
-      const [x, y, width, height] = this.box(hasFocus ? this.cursor : this.worst);
+      const [x, y, width, height] = this.box(hasFocus ? this.cursor : this.worst.cell);
       context.strokeStyle = theme.colour("accent");
       context.lineWidth = 2;
       context.strokeRect(x - 3, y - 3, width + 6, height + 6);
@@ -85,6 +92,14 @@ function describeGrid(shape, width, height) {
   };
 }
 
+function gridCellOf(index, shape, width, height) {
+  const columns = shape.findLast((size) => size > 1) ?? 1;
+  const rows = shape.reduce((a, b) => a * b, 1) / columns;
+  const flat = index.reduce((sum, place, dim) => sum * shape[dim] + place, 0);
+  const row = cellOf(Math.floor(flat / columns), height, rows);
+  return row * width + cellOf(flat % columns, width, columns);
+}
+
 function heatLegend(scale, errors) {
   const swatch = (kind) => element("span", { class: `swatch ${kind}` });
   const parts = scale.high ? [figure(scale.low), swatch("ramp"), figure(scale.high)] : [];
@@ -94,14 +109,18 @@ function heatLegend(scale, errors) {
 }
 
 function drawHeat(holder) {
-  const { shape, width, grid, axes } = REPORT.heat[holder.dataset.finding];
+  const { shape, width, grid, axes, worst, off } = REPORT.heat[holder.dataset.finding];
   const decoded = (cells) => cells.map((error) => (error < 0 ? Infinity : error));
   const errors = decoded(grid);
   const scale = HeatScale.fitting(errors);
   const readout = element("p", { class: "readout", "aria-live": "polite" });
   const say = (text) => (readout.textContent = text);
   const describe = describeGrid(shape, width, errors.length / width);
-  const map = new Cells(errors, width, scale, "Heat map of the tensor's error", describe, say);
+  const named = {
+    cell: gridCellOf(worst, shape, width, errors.length / width),
+    text: `Worst, [${worst.join(", ")}]: ${offBy(decoded([off])[0])}`,
+  };
+  const map = new Cells(errors, width, named, scale, "Heat map of the error", describe, say);
   map.canvas.style.height = `${clamp(map.height * 14, 28, 128)}px`;
   const dims = Object.keys(axes);
   const folded = dims.length > 2 ? `dims ${dims[0]}–${dims.at(-2)}` : `dim ${dims[0]}`;
@@ -110,9 +129,10 @@ function drawHeat(holder) {
   for (const dim of dims) {
     const count = axes[dim].length;
     const along = (x) => `dim ${dim} at ${spanText(covered(x, count, shape[dim]))}`;
-    const strip = new Cells(decoded(axes[dim]), count, scale, `Error along dim ${dim}`, along, say);
+    const [own, title] = [{ cell: cellOf(worst[dim], count, shape[dim]) }, `Error along dim ${dim}`];
+    const strip = new Cells(decoded(axes[dim]), count, own, scale, title, along, say);
     holder.append(element("span", {}, `dim ${dim} (${grouped(shape[dim])})`), strip.canvas);
   }
   holder.append(heatLegend(scale, errors), readout);
-  map.tell(map.worst);
+  map.tell(named.cell);
 }

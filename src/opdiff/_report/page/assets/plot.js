@@ -8,6 +8,15 @@ const FEWEST_ROWS = 12;
 // In drawing order. Each has its own shape, so that colour is not the only clue.
 const MARKS = {
   relative_l2: ["■", (c, x, y, r) => c.fillRect(x - r - 1, y - r - 1, 2 * r + 2, 2 * r + 2)],
+  compiled: [
+    "◆",
+    (c, x, y, r) => {
+      c.beginPath();
+      for (const [right, down] of [[0, -1], [1, 0], [0, 1], [-1, 0]])
+        c.lineTo(x + right * (r + 2), y + down * (r + 2));
+      c.fill();
+    },
+  ],
   budget: ["━", (c, x, y, r) => c.fillRect(x - r - 1.5, y - 1, 2 * r + 3, 2)],
   inherited_error: [
     "▲",
@@ -34,7 +43,7 @@ class Plot {
     this.explorer = explorer;
     this.canvas = byId("plot");
     this.listenToPointer();
-    const step = (by) => () => explorer.open(this.neighbour(by));
+    const step = (by) => () => explorer.open(this.neighbour(by), "keys");
     onKeys(this.canvas, {
       ArrowLeft: step(-1),
       ArrowRight: step(1),
@@ -153,7 +162,7 @@ class Plot {
       if (!this.explorer.passes[row]) continue;
       for (const name of this.series) {
         const apart = Math.hypot(this.x(row) - x, this.y(this.ops[name][row]) - y);
-        const distance = apart - (this.ops.cause[row] ? 2 : 0);
+        const distance = apart - (this.ops.isBlamed(row) ? 2 : 0);
         if (distance < least) [best, least] = [row, distance];
       }
     }

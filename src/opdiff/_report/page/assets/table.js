@@ -23,7 +23,8 @@ class Table {
     });
     const move = (to) => () => {
       const at = to(this.listed.indexOf(explorer.row));
-      if (this.listed.length) explorer.open(this.listed[clamp(at, 0, this.listed.length - 1)]);
+      if (this.listed.length)
+        explorer.open(this.listed[clamp(at, 0, this.listed.length - 1)], "keys");
     };
     onKeys(this.holder, {
       ArrowUp: move((at) => at - 1),
@@ -61,7 +62,7 @@ class Table {
       },
       {
         title: side.title,
-        width: "3fr",
+        width: "4fr",
         text: (row) => ops.texts[side.name[row]].replace(/^aten\./, ""),
       },
     ];
@@ -70,9 +71,11 @@ class Table {
       ...ops.sides.flatMap(ofSide),
       {
         title: "Module",
-        width: ops.module.some(Boolean) ? "5fr" : "64px",
+        width: ops.module.some(Boolean) ? "4.5fr" : "64px",
         text: (row) => ops.text("module", row),
       },
+      { title: "Step", width: "46px", kind: "number", text: (row) => ops.step[row] },
+      { title: "Phase", width: "80px", text: (row) => ops.text("phase", row) },
       ...errors.map((name) => ({
         title: SHORT_TITLES[name],
         width: name === "own_error" ? "66px" : "88px",
@@ -82,7 +85,7 @@ class Table {
       })),
       {
         title: "Status",
-        width: "minmax(98px, 2.5fr)",
+        width: "minmax(110px, 2.5fr)",
         kind: "status",
         text: (row) => ops.verdict(row),
       },
@@ -91,7 +94,7 @@ class Table {
       "--columns",
       this.columns.map((column) => column.width).join(" "),
     );
-    this.extent.style.minWidth = `${this.columns.length * 80}px`;
+    this.extent.style.minWidth = `${this.columns.length * 76}px`;
     this.head.replaceChildren(...this.columns.map((column) => this.heading(column)));
   }
 
@@ -149,7 +152,7 @@ class Table {
   line(row, position) {
     const status = this.ops.text("status", row);
     const kind =
-      status === "finding"
+      this.ops.isBlamed(row)
         ? "guilty"
         : status.startsWith("not compared")
           ? "doubtful"

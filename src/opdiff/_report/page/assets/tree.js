@@ -22,6 +22,11 @@ class Module {
     for (let module = this; module.parent; module = module.parent) yield module;
   }
 
+  // From the top down, as `Tree.at` takes it.
+  get address() {
+    return [...this.lineage()].map((module) => module.name).reverse().join(".");
+  }
+
   visible(found = []) {
     for (const child of this.children.values()) {
       found.push(child);
@@ -64,6 +69,7 @@ class Tree {
     // Only a wrong kernel stands out by its own error.
     const isOwn = ops.findings.slice(0, 1).every(({ row }) => ops.own_error[row] > ops.budget[row]);
     byId("colour-by").selectedIndex = isOwn ? 0 : names.length - 1;
+    if (!ops.findings.length && names.includes("compiled")) byId("colour-by").value = "compiled";
     this.root = new Module("", null);
     this.leaves = new Map();
     this.ops = ops;
@@ -92,6 +98,10 @@ class Tree {
   find(root, path) {
     const top = this.root.child(root || (path ? "(model)" : "(outside modules)"));
     return path ? path.split(".").reduce((module, name) => module.child(name), top) : top;
+  }
+
+  at(address) {
+    return address?.split(".").reduce((module, name) => module?.children.get(name), this.root);
   }
 
   markFindings(ops) {
