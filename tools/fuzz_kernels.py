@@ -21,7 +21,9 @@ from fuzzing.capped import run_capped
 from opinfo import exercise, op_db
 
 import opdiff
-from opdiff._check.replay import CannotReplay, obstacle, plain_torch, replay
+from opdiff._check.elsewhere import check_on
+from opdiff._check.replay import CannotReplay, is_formula, obstacle, plain_torch, replay
+from opdiff._devices.targets import parse_target
 from opdiff._graph.parts import parts_of
 from opdiff._ops import traits
 from opdiff._ops.growth import MISFIT
@@ -106,6 +108,9 @@ def replay_from(calls, position):
                     plain_torch(),
                 ):
                     replay(part, wide=wide)
+        if is_formula(op):  # its own kernel runs only for `check --on`
+            with contextlib.redirect_stdout(None), plain_torch():
+                check_on(parse_target("cpu"), torch.device("cpu"), op)
         position[0] += 1
 
 

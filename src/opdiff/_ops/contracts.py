@@ -48,6 +48,14 @@ def _attention(op: Op) -> bool:
     return is_paired and 0 not in query + key + value and all(r[:-1] == query[:-1] for r in results)
 
 
+def _cpu_attention(op: Op) -> bool:
+    """Unlike the others, it neither broadcasts nor pads."""
+    query, key = _shape(op, "query"), _shape(op, "key")
+    shapes = {"value": key, "out": query, "grad_out": query, "logsumexp": query[:-1]}
+    are_alike = all(v.shape == shape for name, shape in shapes.items() for v in op.values_of(name))
+    return _attention(op) and are_alike and query[0] == key[0] and query[1] % key[1] == 0
+
+
 def _classes(op: Op) -> bool:
     scores, (target,) = _shape(op, "self"), op.values_of("target")
     classes = scores[:2][-1]
@@ -123,6 +131,7 @@ def _members(op: Op) -> bool:
 # By a pattern of the op's name. The first that fits applies.
 _CONTRACTS: dict[str, Callable[[Op], bool]] = {
     r"(pool|_pad)\dd.*_backward": _planes,
+    r"flash_attention_for_cpu": _cpu_attention,
     r"aten\._scaled_dot_product": _attention,
     r"nll_loss(2d)?_backward": _classes,
     r"polynomial|polygamma|mvlgamma": _degree,

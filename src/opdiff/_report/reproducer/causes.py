@@ -6,7 +6,7 @@ import math
 import torch
 
 from opdiff._check.rating import judge_op
-from opdiff._check.replay import is_formula
+from opdiff._check.replay import CannotReplay, is_formula
 from opdiff._errors import OpdiffError
 from opdiff._evidence.constants import same_data
 from opdiff._evidence.metrics import Tolerance, value_gap
@@ -35,7 +35,10 @@ _WHOLE = "The inputs are whole."
 def script_for(culprit: Culprit, shrinker: Shrinker) -> Script:
     match culprit.finding.cause:
         case "kernel":
-            return _kernel(culprit, shrinker)
+            try:
+                return _kernel(culprit, shrinker)
+            except CannotReplay as reason:
+                raise _nothing(culprit, f"the op cannot be replayed ({reason})") from None
         case "precision":
             # With no harm from its own inputs, the op amplifies a difference, as a near tie does.
             harm = rounding_script(culprit, shrinker)
