@@ -54,7 +54,7 @@ class Memory:
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
     _unwritten: bool | Mask = False
-    _filler: npt.NDArray[Any] = np.zeros(1, np.uint8)  # repeated in their place
+    _filler: npt.NDArray[Any] | None = None  # eight bytes to repeat in their place, or else zeros
     # Kept once a large storage is used in small parts, which then need not hash all of it.
     _pages: list[int] | None = None
     _patched_bytes = 0
@@ -105,10 +105,13 @@ class Memory:
     def as_stored(self, start: int, data: Bytes) -> Bytes:
         if self._unwritten is False:
             return data
-        filler = np.tile(np.roll(self._filler, -start), -(-len(data) // len(self._filler)))
-        return np.where(
-            self._unwritten_bytes()[start : start + len(data)], filler[: len(data)], data
-        )
+        unwritten = self._unwritten_bytes()[start : start + len(data)]
+        stored = data * ~unwritten
+        if self._filler is not None:
+            stored |= (
+                np.tile(np.roll(self._filler, -start), len(data) // 8 + 1)[: len(data)] * unwritten
+            )
+        return stored
 
     def store_resized(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         """Twins read this as recorded, so the filler must differ when the sides' garbage does."""
