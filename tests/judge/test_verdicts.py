@@ -69,8 +69,9 @@ def fault_after_baddbmm(bad):
 
 @differs("empty")
 def empty_for_zeros(bad):
-    torch.full((64, 64), 7.0).sum()
+    torch.use_deterministic_algorithms(True)  # or the memory might hold zeros by chance
     total = torch.empty(64, 64) if bad else torch.zeros(64, 64)
+    torch.use_deterministic_algorithms(False)
     total[:32] = 1
     return mlp()((total + 1)[-4:, :8])
 

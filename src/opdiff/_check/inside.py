@@ -74,7 +74,7 @@ def depended_on(part: Part, marked: Mapping[int, Tensor]) -> dict[Value, Tensor]
     if obstacle(part.op) or not inputs:
         return {}
     weights = torch.Generator().manual_seed(0)
-    with torch.enable_grad(), contextlib.suppress(CannotReplay, RuntimeError, KeyError):
+    with torch.enable_grad(), contextlib.suppress(CannotReplay, RuntimeError, LookupError):
         outputs = replay(part, lambda value: inputs[value] if value in inputs else value.peek())
         terms = (
             outputs[at].where(mask, 0) * torch.rand(mask.shape, generator=weights).add_(1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from opdiff._check.replay import CannotReplay, obstacle, replay, run
 from opdiff._graph.parts import Part
 from opdiff._ops import replayable, traits
-from opdiff._ops.numbers import is_inexact, wide_dtype
+from opdiff._ops.numbers import is_inexact, is_raw, wide_dtype
 from opdiff._trace import Op, Value, Version
 from opdiff._trace.arguments import Slot, map_leaves
 
@@ -98,7 +98,7 @@ class Rerun:
         return None
 
     def _write(self, value: Value, tensor: Tensor, earlier: Value | None) -> None:
-        if value.skipped or not value.numel:
+        if value.skipped or not value.numel or is_raw(value.dtype) or tensor.shape != value.shape:
             return
         if (memory := self._shadow(value)) is None:
             dtype = wide_dtype(value.dtype)

@@ -24,7 +24,7 @@ from opdiff._graph.parts import Part, parts_of
 from opdiff._ops import tables, traits
 from opdiff._ops.choices import POOLS
 from opdiff._ops.dropout import DRAWING
-from opdiff._ops.numbers import is_inexact, unit, wide_dtype
+from opdiff._ops.numbers import is_inexact, is_raw, unit, wide_dtype
 from opdiff._thresholds import RELATED
 from opdiff._trace import Op, Value, Version
 from opdiff._trace.model import span
@@ -249,7 +249,7 @@ class Twin(Rerun):
         if dtype := self._start.rounded.get(value.version):
             return memory.to(dtype)
         mine, theirs = self._start.borrowed.get(value.version, (value, value))
-        if mine.dtype != value.dtype:
+        if mine.dtype != value.dtype or is_raw(mine.dtype) or is_raw(theirs.dtype):
             return memory
         if (mine.strides, mine.offset) == (theirs.strides, theirs.offset) and (
             len(borrowed := theirs.read_memory()) == len(memory)

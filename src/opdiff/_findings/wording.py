@@ -28,6 +28,8 @@ def distinguished(left: Any, right: Any) -> tuple[str, str]:
 
 
 def percent(share: float) -> str:
+    if 0.995 <= share < 1:  # which is not all
+        return f"{int(1000 * share) / 10}%"
     return f"{number(100 * share)}%" if share < 0.1 else f"{100 * share:.0f}%"
 
 

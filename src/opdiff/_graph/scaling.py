@@ -11,7 +11,7 @@ def loss_scales(trace: Trace) -> dict[int, float]:
     is_scaling = trace.columns.by_form(lambda form: traits.is_loss_scaling(trace[form]), bool)
     scaling = (trace[index] for index in is_scaling.nonzero()[0].tolist())
     return {
-        op.step: float(op.input_values[1].peek())
+        op.step: float(as_float64(op.input_values[1].peek()).real)
         for op in scaling
         if op.phase == "forward"
         and len(op.input_values) == 2

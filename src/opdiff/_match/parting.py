@@ -114,7 +114,10 @@ def is_plain(value: Value) -> bool:
 
 
 def _size(graph: Graph, route: list[int]) -> int:
-    return sum(_elements(value) for index in route for value in graph.trace[index].output_values)
+    """An expanded input costs what it seems to hold."""
+    ops = [graph.trace[index] for index in route]
+    expanded = (v.numel for op in ops for v in op.input_values if v.numel > _elements(v))
+    return sum(_elements(value) for op in ops for value in op.output_values) + sum(expanded)
 
 
 def _elements(value: Value) -> int:
