@@ -17,7 +17,7 @@ from opdiff._match.numbers import Numbers, Sample, sample_of
 from opdiff._match.parting import Parting, Source, in_one_row, is_plain, only_moves, route_to
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Op, Value
+from opdiff._trace import Frame, Op, Value
 from opdiff._trace.definitions import definitions_of
 
 _SHOWN = 8  # elements
@@ -37,7 +37,7 @@ def with_origin(links: Links, finding: Finding, parting: Parting | None) -> Find
     """The likeliest that is not on the finding's own line."""
     op = links.graphs[finding.side].trace[finding.index]
     for origin in _origins(links, finding, op, parting):
-        if origin.place.source != op.source:
+        if _line(origin.place.source) != _line(op.source):
             message, details = f"{finding.message} {origin.sentence}", dict(finding.details)
             details["origin"] = origin.kind
             return dataclasses.replace(
@@ -46,12 +46,17 @@ def with_origin(links: Links, finding: Finding, parting: Parting | None) -> Find
     return finding
 
 
+def _line(frame: Frame | None) -> tuple[str, int] | None:
+    return (frame.file, frame.line) if frame else None
+
+
 def _origins(links: Links, finding: Finding, op: Op, parting: Parting | None) -> Iterator[Origin]:
     side, graph = finding.side, links.graphs[finding.side]
     yield from _detached(links, side, op)
     yield from _written_backward(side, op)
     numbers = {x for x in traits.scalar_arguments(op).values() if type(x) in (int, float)}
-    if numbers - {0, 1} - _scalars_of(links.graphs[other(side)]) or not parting:
+    has_its_own_number = bool(numbers - {0, 1} - _scalars_of(links.graphs[other(side)]))
+    if has_its_own_number or not parting:
         yield from _python_number(graph, op)
     if not parting:
         return
@@ -61,10 +66,12 @@ def _origins(links: Links, finding: Finding, op: Op, parting: Parting | None) ->
     for value in every:
         yield from _stale(graph, op, value)
     for value in every:
-        yield from _position_or_mask(links, side, value)
+        yield from _position_or_mask(links, side, op, value, is_the_odd_one=odd == [value])
     yield from _on_its_own_line(links, side, op, odd or every)
     for value in odd or every:
         yield from _rearranged(links, side, value)
+    if has_its_own_number:
+        return
     yield from _made_elsewhere(graph, op, odd)
     yield from _python_number(graph, op)
     yield from _viewed(links, side, every)
@@ -151,22 +158,33 @@ def _stale(graph: Graph, op: Op, value: Value) -> Iterator[Origin]:
         yield Origin("stale", Place.of(update, graph.side), sentence)
 
 
-def _position_or_mask(links: Links, side: Side, value: Value) -> Iterator[Origin]:
+def _position_or_mask(
+    links: Links, side: Side, reader: Op, value: Value, *, is_the_odd_one: bool
+) -> Iterator[Origin]:
     """The last line to shape it, and the user's own before a library's."""
     graph = links.graphs[side]
     made = _bookkeeping(graph, value, {}) or []
-    made = [(op, each) for op, each in made if _is_its_own(links, side, each)]
+    own = [(op, each) for op, each in made if _is_its_own(links, side, each)]
+    whole = [(op, each) for op, each in made if is_the_odd_one and not is_inexact(each.dtype)]
 
     def rank(entry: tuple[Op, Value]) -> tuple[bool, bool, int]:
         op, is_whole = entry[0], not is_inexact(entry[1].dtype)
         is_users = bool(op.source and op.source.role == "user")
         return is_users, is_whole, op.index if is_whole else -op.index
 
-    for op, each in sorted(made, key=rank, reverse=True):
+    for first, each in sorted(own or whole, key=rank, reverse=True):
+        op = _last_to_give(graph, first, each, reader)
         shown = f", which is {_text(each)}" if each.numel <= _SHOWN else ""
         sentence = f"An operand goes back to the {each}{shown}, made at {_where(op)}."
-        sentence += f" The {other(side)} has no such tensor."
+        sentence += f" The {other(side)} {'has no such tensor' if own else 'uses another'}."
         yield Origin("table", Place.of(op, side), sentence)
+
+
+def _last_to_give(graph: Graph, first: Op, value: Value, reader: Op) -> Op:
+    """A view that is taken again is the same value, whose producer is the first to take it."""
+    between = range(reader.index, first.index, -1) if traits.role(first) == "view" else ()
+    ops = (op for op in map(graph.trace.__getitem__, between) if op.name == first.name)
+    return next((op for op in ops if value.serial in {v.serial for v in op.output_values}), first)
 
 
 Made = list[tuple[Op, Value]] | None
