@@ -119,8 +119,11 @@ def clean(keys, folder):
             coverage = f"{report.coverage.compared} of {report.coverage.ops} ops"
             print(key, reference, candidate, attention, report.verdict, coverage, drift, flush=True)
             if report.verdict != "match":
-                alarms += 1
                 print(report, flush=True)
+            # Rounding that leaves gradients this far apart is harmful, whoever is to blame.
+            is_harmed = max(drift["output"], drift["gradients"]) > 0.25
+            causes = {finding.cause for finding in report.findings}
+            alarms += causes != {"precision"} if is_harmed else report.verdict != "match"
     print(f"{alarms} false alarms in {len(keys) * len(CLEAN_PAIRS)} clean pairs")
     return not alarms
 

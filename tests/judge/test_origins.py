@@ -1,10 +1,11 @@
 """Between two implementations: the line that is named, and where its operand was made."""
 
 import math
+import runpy
 
 import pytest
 import torch
-from support import assert_match
+from support import ROOT, assert_match
 from torch import nn
 from torch.nn import functional as F
 
@@ -188,3 +189,12 @@ def test_log_probabilities_get_a_gap_for_each_token_and_their_kl(is_picked):
 def test_other_negative_numbers_are_not_taken_for_log_probabilities():
     report = opdiff.diff(lambda x: -x.exp(), lambda x: -x.bfloat16().exp().float(), draw(4, 8))
     assert report.to_dict()["log_probabilities"] == []
+
+
+def test_a_samplers_rounding_is_ranked_though_the_trainers_side_runs_it_too():
+    example = runpy.run_path(str(ROOT / "examples" / "sampler.py"))
+    assert_match(report := opdiff.diff(example["sampler"], example["trainer"]))
+    first = report.to_dict()["contributions"][0]
+    assert (first["side"], first["source"]["function"]) == ("reference", "sample")
+    wrong = opdiff.diff(example["sampler"], lambda: example["trainer"](1.0)).culprit
+    assert "temperature" in wrong.source.code

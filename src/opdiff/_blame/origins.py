@@ -292,9 +292,10 @@ def _viewed(links: Links, side: Side, operands: list[Value]) -> Iterator[Origin]
 
 def _odd_operands(links: Links, parting: Parting, side: Side, op: Op) -> list[Value]:
     """Those that the other side's sources were not given."""
-    rival, rows = other(side), {each: in_one_row(parting, each) for each in SIDES}
-    if not any(each.op.index == op.index for each in rows[side]):
-        rows = {each: way.own for each, way in parting.ways.items()}
+    rival, rows = other(side), {each: way.own for each, way in parting.ways.items()}
+    if sum(value.writer is not None for value in op.input_values) > 1:
+        narrowed = {each: in_one_row(parting, each) for each in SIDES}
+        rows = narrowed if any(each.op.index == op.index for each in narrowed[side]) else rows
     sources = {each.op.index for each in parting.ways[rival].sources}
     rivals = [each for each in rows[rival] if each.op.index in sources][:_RIVALS]
     numbers = Numbers([sample for _, sample in _used(links, parting, rival, rivals)])

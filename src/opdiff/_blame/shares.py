@@ -18,7 +18,7 @@ from opdiff._graph.parts import Part
 from opdiff._match.links import Links
 from opdiff._match.pairs import ValuePair
 from opdiff._match.results import ResultPair
-from opdiff._ops.numbers import as_float64
+from opdiff._ops.numbers import as_float64, is_inexact
 from opdiff._thresholds import NOTICEABLE
 from opdiff._trace import Op, Value, Version
 from opdiff._trace.schema import NONE
@@ -83,16 +83,24 @@ def route_of(
     links: Links, side: Side, results: Sequence[ResultPair], since: int | None = None
 ) -> list[int]:
     """The ops that lead to the results, from the start of the step that made them."""
-    values = [result.values[SIDES.index(side)] for result in results if side in result.sides]
-    graph = links.graphs[side]
-    steps = graph.trace.columns.ops["step"]
+    values = {
+        each: [result.values[at] for result in results if each in result.sides]
+        for at, each in enumerate(SIDES)
+    }
+    graph, rival = links.graphs[side], links.graphs[other(side)]
+    steps, partners = graph.trace.columns.ops["step"], links.partners[side]
     if since is None:
-        since = max((int(steps[v.writer]) for v in values if v.writer is not None), default=0)
-    partners = np.arange(len(steps)) if side == "candidate" else links.partners[side]
-    # Where both sides have rounded alike, that makes no gap.
-    is_alike = links.identical[partners] & (partners != NONE)
+        since = max((int(steps[v.writer]) for v in values[side] if v.writer is not None), default=0)
+    # Where both sides have rounded alike on their way, that makes no gap.
+    is_alike = links.identical[np.arange(len(steps)) if side == "candidate" else partners]
+    is_alike &= partners != NONE
     is_alike &= not any(each.trace.has_compiled_code for each in links.graphs.values())
-    return graph.upstream(values, lambda v: steps[v.writer] >= since and not is_alike[v.writer])
+    if links.is_rewritten and values[other(side)]:  # a trainer's side may run the sampler too
+        floats = rival.upstream(values[other(side)], lambda value: is_inexact(value.dtype))
+        is_alike &= np.isin(partners, floats)
+    return graph.upstream(
+        values[side], lambda v: steps[v.writer] >= since and not is_alike[v.writer]
+    )
 
 
 def _is_differentiable(result: ResultPair) -> bool:

@@ -206,6 +206,9 @@ class Twin(Rerun):
         if op.rng is not None and not inputs:  # a draw from nothing is a leaf like any other
             return outputs
         self.as_recorded[op.index] = reason
+        if op.rng is not None and not any(is_inexact(v.dtype) for v in part.output_values):
+            self._blur[op.index] = 0.0  # a token that was drawn is exact
+            return outputs
         moved = (gap(value.peek(), self.read(value)) for value in inputs)
         units = (working_unit(value.dtype) for value in part.output_values)
         blur = self._blur[op.index] = min(max(self._blur[op.index], 0, *moved, *units), RELATED)

@@ -307,6 +307,8 @@ class Walk:
         everything = {value: _everything(value) for value in part.inputs}
         is_whole = len(marked) == len(part.outputs) and all(m.all() for m in marked.values())
         is_simple = sum(not self._is_given(value) for value in part.inputs) < 2
+        masks = (self._lacking.of(value) for value in part.inputs)
+        is_simple = is_simple or all(mask is not None and mask.all() for mask in masks)
         if is_whole and is_simple and not traits.is_exact(part.op):
             return everything
         found = depended_on(part, marked)
