@@ -195,6 +195,7 @@ def test_a_samplers_rounding_is_ranked_though_the_trainers_side_runs_it_too():
     example = runpy.run_path(str(ROOT / "examples" / "sampler.py"))
     assert_match(report := opdiff.diff(example["sampler"], example["trainer"]))
     first = report.to_dict()["contributions"][0]
-    assert (first["side"], first["source"]["function"]) == ("reference", "sample")
+    assert first["side"] == "reference"
+    assert "model(tokens[-1])" in first["source"]["code"]
     wrong = opdiff.diff(example["sampler"], lambda: example["trainer"](1.0)).culprit
     assert "temperature" in wrong.source.code

@@ -124,12 +124,12 @@ def _by_a_factor(
     if parting.ways["candidate"].value.numel == 1 and larger:  # any factor would mend a loss
         parting = parting_behind(links, parting.twins, larger) or parting
     if factor := mending_factor(parting, "candidate"):
-        op, name = max(factor.operands, key=lambda each: _likelihood(each.op, factor.value))
-        op = op if op.phase == found.phase else _in_forward(links, op)
-        change = f"With its `{name}` times {number(factor.value, 5)}"
-        change = f"Without its `{name}`" if abs(factor.value) < _NOTHING else change
+        by = factor.value
+        op, name = max(factor.operands, key=lambda each: _likelihood(each.op, by))
+        is_extra = abs(by) < _NOTHING
+        change = f"Without its `{name}`" if is_extra else f"With its `{name}` times {number(by, 5)}"
         message = f"{change} in every run of this line, the sides would be equal."
-        details = {"extra_term" if abs(factor.value) < _NOTHING else "scale": factor.value}
+        details = {"extra_term" if is_extra else "scale": by}
         scaled = Finding.at(op, "candidate", "structure", message, details=details)
         return dataclasses.replace(scaled, counterpart=found.counterpart)
     if (factor := mending_factor(parting, "reference")) and abs(factor.value) < _NOTHING:
@@ -158,10 +158,6 @@ def _badly_quantised(links: Links, parting: Parting) -> Finding | None:
             )
             return Finding.at(op, side, "input", message, details={"quantised": weight.label})
     return None
-
-
-def _in_forward(links: Links, op: Op) -> Op:
-    return op if op.forward is None else links.graphs["candidate"].trace[op.forward]
 
 
 def _likelihood(op: Op, factor: float) -> float:

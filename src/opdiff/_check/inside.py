@@ -50,7 +50,7 @@ def steps_of(part: Part, read: Reader) -> list[Tensor]:
         return []
     with contextlib.suppress(CannotReplay):
         bound = bind(part, read, wide=True)
-        with _Decomposing() as mode:
+        with (mode := _Decomposing()):
             run(part, bound, wide=True)
         return mode.steps + normalising_steps(part.op.name, bound)
     return []

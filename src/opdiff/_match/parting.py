@@ -150,7 +150,7 @@ def _play(
     links: Links, side: Side, twin: Twin, route: list[int], result: Value, thinning: int
 ) -> _Played:
     """Code that is written by hand spells out the steps inside the other side's fused ops."""
-    graph, samples, every, met = links.graphs[side], {}, [], set[Value]()
+    graph, samples, every, met = links.graphs[side], {}, list[Sample](), set[Value]()
     for op in twin.play(route, keeping=[result]):
         is_new, is_open = not traits.is_exact(op), not links.linked[side][op.index]
         for part in graph.parts(op.index) if op.output_values else ():
@@ -336,7 +336,7 @@ def line_of(op: Op) -> Hashable:
 
 def _sources(own: list[Source], fair: set[int]) -> list[Source]:
     """An op that only moves numbers about makes none."""
-    found, tainted = [], set()
+    found, tainted = list[Source](), set[int]()
     for each in own:
         inherits = any(value.storage in tainted for value in each.new)
         if not (inherits or only_moves(each.op) or each.op.index in fair):

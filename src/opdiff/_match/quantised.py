@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch import Tensor
 from opdiff._check.unrounding import CLAMPS, ROUNDS, SHIFTS
 from opdiff._graph.graph import Graph
 from opdiff._ops import traits
-from opdiff._ops.numbers import is_raw, unit
+from opdiff._ops.numbers import as_float64, is_raw, unit
 from opdiff._trace import Layout, Op, Value
+from opdiff._trace.held import held_in
 from opdiff._trace.schema import NONE
 
 _NEAR = 12  # ops around a code's first use, among which its scale and zero point are
@@ -90,45 +91,41 @@ def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
     return float(torch.corrcoef(torch.stack(heads))[0, 1]) > _ALIKE
 
 
-def _fitted(weight: Value, code: Value, is_turned: bool, graph: Graph, use: int) -> Quantised:
-    """By the tensor, by rows, by columns or by groups along either."""
+def _parameters(graph: Graph, code: Value, use: int) -> list[tuple[Tensor, tuple[Value, ...]]]:
+    """What may be a scale or a zero point, as a column, with the tensor that holds it."""
     around = range(max(use - _NEAR, 0), min(use + _NEAR, len(graph.trace)))
     ops = [graph.trace[at] for at in sorted(around, key=lambda at: abs(at - use))]
     given = {v.storage: v for op in ops for v in op.input_values if v.writer is None and v.numel}
-    small = [v for v in given.values() if not v.skipped and v.numel < code.numel]
-    numbers = (x for op in ops for x in traits.scalar_arguments(op).values())
-    options: list[tuple[Tensor, tuple[Value, ...]]] = [
-        (v.peek().double().reshape(-1, 1), (v,)) for v in small if code.numel % v.numel == 0
+    small = (v for v in given.values() if v.numel < code.numel and code.numel % v.numel == 0)
+    scalars = (x for op in ops for x in traits.scalar_arguments(op).values())
+    numbers = dict.fromkeys([0, *(x for x in scalars if type(x) in (int, float))])
+    return [
+        *((torch.tensor([[x]], dtype=torch.float64), ()) for x in numbers),
+        *((as_float64(v.peek()).real.reshape(-1, 1), (v,)) for v in small if not v.skipped),
     ]
-    options += [
-        (torch.tensor([[x]], dtype=torch.float64), ())
-        for x in dict.fromkeys([0, *(x for x in numbers if type(x) in (int, float))])
-    ]
-    options.sort(key=lambda option: bool(option[1] or option[0].any()))  # no zero point first
-    exact, rounded = weight.peek(), _laid_like(code, weight, is_turned)
+
+
+def _fitted(weight: Value, code: Value, is_turned: bool, graph: Graph, use: int) -> Quantised:
+    """By the tensor, by rows, by columns or by groups along either."""
+    options, rounded = _parameters(graph, code, use), _laid_like(code, weight, is_turned)
     for by_columns in (False, True):
-        grouped = [_turned(each, by_columns).reshape(-1) for each in (exact, rounded)]
+        exact, codes = (_turned(t, by_columns).reshape(-1) for t in (weight.peek(), rounded))
         for (scale, own), (zero, its) in itertools.product(options, options):
-            slack = 2 * max(unit(v.dtype) for v in (weight, *own))
+            slack, groups = 2 * max(unit(v.dtype) for v in (weight, *own)), (len(scale), -1)
             is_fit = len(zero) in (1, len(scale)) and bool((scale > 0).all())
-            if is_fit and _rounds_to(
-                *(each.view(len(scale), -1) for each in grouped), scale, zero, slack
-            ):
-                restore = functools.partial(
-                    _restored, code, weight, is_turned, by_columns, scale, zero
-                )
-                strides = torch.empty(weight.shape, device="meta").stride()
-                layout = Layout(torch.float64, weight.shape, strides, weight.device)
-                restored = dataclasses.replace(
-                    weight,
-                    layout=layout,
-                    offset=0,
-                    storage_bytes=8 * weight.numel,
-                    content_hash=None,
-                    read_memory=restore,
-                )
+            if is_fit and _rounds_to(exact.view(groups), codes.view(groups), scale, zero, slack):
+                restore = functools.partial(_restored, code, weight, is_turned, by_columns)
+                restored = _computed(weight, functools.partial(restore, scale, zero))
                 return Quantised(weight, code, restored, (*own, *its))
     return Quantised(weight, code, None)
+
+
+def _computed(weight: Value, memory: Callable[[], Tensor]) -> Value:
+    """Anew for each reader, so that a model's weights are never all held in float64."""
+    strides = torch.empty(weight.shape, device="meta").stride()
+    layout = Layout(torch.float64, weight.shape, strides, weight.device)
+    blank = held_in(torch.empty(weight.numel, dtype=torch.float64, device="meta"), weight, layout)
+    return dataclasses.replace(blank, read_memory=memory)
 
 
 def _turned(tensor: Tensor, by_columns: bool) -> Tensor:
