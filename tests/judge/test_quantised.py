@@ -115,3 +115,43 @@ def test_torchao(name):
     model[2].weight.scale.mul_(1.1)
     culprit = opdiff.diff(reference, model, inputs()).culprit
     assert (culprit.cause, culprit.module) == ("input", "2")
+
+
+def linear_in(dtype):
+    weight = network()[0].weight.to(dtype)
+    low, high = weight.float().aminmax(dim=1, keepdim=True)
+    scale = (high - low) / 255
+    zero = (-low / scale).round()
+    codes = ((weight / scale).round() + zero).clamp(0, 255).byte()
+    return weight, codes, scale.to(dtype), zero.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("gain, shift", [(1, 0), (1.01, 0), (1, 1)])
+def test_a_slight_fault_is_seen_beside_16_bit_scales(dtype, gain, shift):
+    weight, codes, scale, zero = linear_in(dtype)
+    zero, x = zero + shift, inputs().to(dtype)
+    report = opdiff.diff(lambda: x @ weight.T, lambda: x @ ((codes - zero) * scale).T * gain)
+    assert report.verdict == ("match" if (gain, shift) == (1, 0) else "diverged"), report
+
+
+@pytest.mark.parametrize("spelling", ["scaled afterwards", "divided", "looked up", "float8"])
+def test_other_spellings_match(spelling):
+    weight, x, rows = network()[0].weight, inputs(), torch.tensor([1, 3, 5])
+    scale = weight.abs().amax(1, keepdim=True) / 127
+    codes, inverse = (weight / scale).round().char(), 1 / scale
+    floats = (weight / scale).to(torch.float8_e4m3fn)
+    sides = {
+        "scaled afterwards": (lambda: x @ weight.T, lambda: x @ codes.float().T * scale.T),
+        "divided": (lambda: x @ weight.T, lambda: x @ (codes / inverse).T),
+        "looked up": (lambda: weight[rows], lambda: codes[rows] * scale[rows]),
+        "float8": (lambda: x @ weight.T, lambda: x @ (floats.float() * scale).T),
+    }
+    assert_match(opdiff.diff(*sides[spelling]))
+
+
+def test_rounding_that_leaves_nothing_is_no_quantising():
+    def crushed(x):
+        return (x * 0.01).round().clamp(-127, 127) / 0.01
+
+    assert opdiff.diff(lambda x: x * 1.0, crushed, inputs()).culprit.side == "candidate"

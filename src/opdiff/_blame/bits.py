@@ -66,13 +66,17 @@ def first_other_bits(links: Links) -> Finding | None:
     return None
 
 
+def _elements(op: Op) -> int:
+    return op.output_values[0].numel
+
+
 def _finding(op: Op, rival: Op | None, share: float) -> Finding:
     message = (
         f"It is the first op to round otherwise than the reference does: {percent(share)} of its "
         "elements have other bits, though they are equal in exact arithmetic."
     )
     shapes = [[list(v.shape) for v in each.input_values] for each in (op, rival) if each]
-    if rival and rival.name == op.name and shapes[0] != shapes[1]:
+    if rival and rival.name == op.name and _elements(rival) != _elements(op):
         message += (
             f" It is not batch-invariant: it is given {', '.join(map(str, shapes[0]))} here, and "
             f"{', '.join(map(str, shapes[1]))} on the reference."

@@ -10,6 +10,7 @@ import numpy as np
 from opdiff._blame.origins import with_origin
 from opdiff._blame.relations import relation, whereabouts
 from opdiff._blame.structure import IN_THE_END, called_otherwise
+from opdiff._evidence.metrics import gap
 from opdiff._findings import Finding, Place, Side
 from opdiff._findings.wording import number, other
 from opdiff._graph.results import Result
@@ -39,7 +40,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
     if not _is_an_edit(links, first):
         found = _by_a_factor(links, parting, both, _first_source(links, parting, found))
     found = _badly_quantised(links, parting) or with_origin(links, found, parting)
-    effect, details = _effect(parting, b, pairing.twins.apart((a.value, b.value)))
+    effect, details = _effect(parting, b)
     message, details = f"{found.message} {effect}", {**found.details, **details}
     found = dataclasses.replace(found, message=message, details=details)
     echoes = [f for f in findings if f is first or _is_about_ops(links, f)]
@@ -176,7 +177,7 @@ def _digits(x: float) -> int:
     return next((n for n in range(1, 5) if math.isclose(float(f"{x:.{n}g}"), x, rel_tol=1e-7)), 5)
 
 
-def _effect(parting: Parting, result: Result, apart: float) -> tuple[str, dict[str, Any]]:
+def _effect(parting: Parting, result: Result) -> tuple[str, dict[str, Any]]:
     a, b = (way.exact for way in parting.ways.values())
     (how, details), name, is_read = relation(a, b), result.name, result.is_read
     if how:
@@ -185,7 +186,8 @@ def _effect(parting: Parting, result: Result, apart: float) -> tuple[str, dict[s
         shapes = f"{list(b.shape)} on the candidate, but {list(a.shape)} on the reference"
         text = f"`{name}` has shape {shapes}."
     else:
-        text = f"Even in exact arithmetic, `{name}` is {number(apart)} apart on the two sides."
+        apart = f"{number(gap(a, b))} apart in relative L2"
+        text = f"Even in exact arithmetic, `{name}` is {apart}."
     if is_read:
         text += " opdiff does not see what Python does with that number."
     where = "" if parting.wrong is None else whereabouts(parting.wrong)

@@ -37,8 +37,10 @@ def _are_logs(graph: Graph, value: Value) -> bool:
 def _by_token(result: ResultPair) -> tuple[Tensor, Tensor, bool]:
     """The gaps, the divergences, and whether those are estimates."""
     a, b = (value.peek().reshape(result.values[0].shape) for value in result.values)
-    if a.dim() and a.shape[-1] > 1 and a.float().logsumexp(-1).abs().max() < _NORMALISED:
-        a, b = (each.reshape(-1, a.shape[-1]) for each in (a, b))
+    for dim in (each for each in reversed(range(a.dim())) if a.shape[each] > 1):
+        if not a.float().logsumexp(dim).abs().max() < _NORMALISED:
+            continue
+        a, b = (each.movedim(dim, -1).reshape(-1, a.shape[dim]) for each in (a, b))
         top = a.argmax(-1, keepdim=True)
         rows = (
             (p.double().log_softmax(-1), q.double().log_softmax(-1))

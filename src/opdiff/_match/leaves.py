@@ -19,7 +19,7 @@ from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._graph.versions import on_sides
 from opdiff._match.pairs import ValuePair
-from opdiff._match.quantised import Quantised, quantised_copies, quantisers
+from opdiff._match.quantised import Quantised, is_a_code_and_a_float, quantised_copies, quantisers
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._thresholds import RELATED
@@ -113,7 +113,11 @@ class Leaves:
         starts = {side: Start() for side in SIDES}
         rest = {side: _leaves_of(graph) for side, graph in self._graphs.items()}
         named = {(v.label, v.shape): v for v in rest["reference"].values() if v.label}
-        pairs = dict(self.pairs)
+        pairs = {
+            version: (values, is_same)
+            for version, (values, is_same) in self.pairs.items()
+            if is_same or not is_a_code_and_a_float(values)
+        }
         for value in rest["candidate"].values():
             namesake = named.get((value.label, value.shape))
             if value.version not in pairs and namesake and same_data(namesake, value, 0.0):
@@ -153,9 +157,9 @@ class Leaves:
             for weight, code, restored, parameters in self.quantised[side]:
                 if restored:
                     starts[other(side)].borrowed[weight.version] = weight, restored
-                    weights.pop(weight.version, None)
-                    for value in (code, *parameters):
-                        rest[side].pop(value.version, None)
+                weights.pop(weight.version, None)  # either way, none of these is open to doubt
+                for value in (code, *parameters):
+                    rest[side].pop(value.version, None)
 
 
 def share(starts: Mapping[Side, Start], values: ValuePair, is_same: bool = True) -> None:

@@ -25,6 +25,7 @@ from opdiff._match.jumps import Excess, excesses, is_another_draw, is_excused
 from opdiff._match.links import Links, Mark
 from opdiff._match.listing import Listing
 from opdiff._match.pairs import Pair, ValuePair, ops_in
+from opdiff._match.quantised import is_a_code_and_a_float
 from opdiff._match.scalars import Scalars
 from opdiff._ops import traits
 from opdiff._ops.choices import POOLS
@@ -242,7 +243,8 @@ class Linker:
             if data := links.outside_data(*values):
                 if links.leaves.are_same(data, pair.candidate, self._hidden_drift(pair)):
                     continue
-                found.other_data.append(data)
+                if not (links.can_be_rerun and is_a_code_and_a_float(data)):  # twins will tell
+                    found.other_data.append(data)
             elif self._estimates and self._estimates.rejoin(values, pair.factors):
                 continue
             found.open.append(values)

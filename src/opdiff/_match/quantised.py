@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opdiff._check.replay import obstacle
 from opdiff._check.unrounding import CLAMPS, ROUNDS, SHIFTS
+from opdiff._evidence.metrics import value_gap
 from opdiff._graph.graph import Graph
 from opdiff._ops import traits
 from opdiff._ops.numbers import as_float64, is_raw, unit
+from opdiff._thresholds import RUINED
 from opdiff._trace import Layout, Op, Value
 from opdiff._trace.held import held_in
 from opdiff._trace.schema import NONE
@@ -21,9 +24,14 @@ from opdiff._trace.schema import NONE
 _NEAR = 12  # ops around a code's first use, among which its scale and zero point are
 _FEWEST, _ALIKE = 32, 0.7  # elements, and their correlation with the weight's
 
+Parameter = tuple[Tensor, tuple[Value, ...]]
+
 
 class Quantised(NamedTuple):
-    """`restored` is what the `code` stands for. It is None if no scale that the side has fits."""
+    """`restored` is what the `code` stands for. It is None if no scale that the side has fits.
+
+    `parameters` are the scale and zero point, or else all that might have been.
+    """
 
     weight: Value
     code: Value
@@ -31,9 +39,14 @@ class Quantised(NamedTuple):
     parameters: tuple[Value, ...] = ()
 
 
-def _is_a_code(value: Value) -> bool:
+def is_a_code(value: Value) -> bool:
     is_byte = value.dtype.itemsize == 1 and value.dtype != torch.bool and not is_raw(value.dtype)
     return is_byte and not value.skipped
+
+
+def is_a_code_and_a_float(values: tuple[Value, Value]) -> bool:
+    codes, floats = sorted(values, key=lambda value: value.dtype.itemsize)
+    return is_a_code(codes) and floats.dtype.is_floating_point and floats.dtype.itemsize > 1
 
 
 def quantisers(graph: Graph) -> set[int]:
@@ -45,20 +58,22 @@ def quantisers(graph: Graph) -> set[int]:
             name = traits.functional_name(later.name)
             if versions.isdisjoint(value.version for value in later.input_values):
                 continue
-            if name in CLAMPS or any(map(_is_a_code, later.output_values)):
+            if name in CLAMPS or any(map(is_a_code, later.output_values)):
                 return True
             if name in SHIFTS or traits.role(later) == "move":
                 versions.update(value.version for value in later.output_values)
         return bool(before and traits.functional_name(before.name) in CLAMPS)
 
-    return {op.index for name in ROUNDS for op in graph.trace.named(name) if is_one(op)}
+    rounds = [op for name in ROUNDS for op in graph.trace.named(name) if not obstacle(op)]
+    fine = (op for op in rounds if value_gap(op.input_values[0], op.output_values[0]) < RUINED)
+    return {op.index for op in fine if is_one(op)}
 
 
 def quantised_copies(weights: Sequence[Value], graph: Graph) -> Iterator[Quantised]:
     """Of the other side's weights, among what this side was given."""
     values = graph.trace.columns.values
     layouts, firsts = np.unique(values["layout"], return_index=True)
-    narrow = [_is_a_code(graph.trace.value(serial)) for serial in firsts.tolist()]
+    narrow = [is_a_code(graph.trace.value(serial)) for serial in firsts.tolist()]
     serials = np.flatnonzero(
         np.isin(values["layout"], layouts[narrow]) & (values["writer"] == NONE)
     )
@@ -91,7 +106,7 @@ def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
     return float(torch.corrcoef(torch.stack(heads))[0, 1]) > _ALIKE
 
 
-def _parameters(graph: Graph, code: Value, use: int) -> list[tuple[Tensor, tuple[Value, ...]]]:
+def _parameters(graph: Graph, code: Value, use: int) -> list[Parameter]:
     """What may be a scale or a zero point, as a column, with the tensor that holds it."""
     around = range(max(use - _NEAR, 0), min(use + _NEAR, len(graph.trace)))
     ops = [graph.trace[at] for at in sorted(around, key=lambda at: abs(at - use))]
@@ -110,14 +125,24 @@ def _fitted(weight: Value, code: Value, is_turned: bool, graph: Graph, use: int)
     options, rounded = _parameters(graph, code, use), _laid_like(code, weight, is_turned)
     for by_columns in (False, True):
         exact, codes = (_turned(t, by_columns).reshape(-1) for t in (weight.peek(), rounded))
-        for (scale, own), (zero, its) in itertools.product(options, options):
-            slack, groups = 2 * max(unit(v.dtype) for v in (weight, *own)), (len(scale), -1)
-            is_fit = len(zero) in (1, len(scale)) and bool((scale > 0).all())
-            if is_fit and _rounds_to(exact.view(groups), codes.view(groups), scale, zero, slack):
+        for scale, zero, parameters in _affine_maps(options):
+            slack, groups = 2 * max(unit(v.dtype) for v in (weight, *parameters)), (len(scale), -1)
+            if _rounds_to(exact.view(groups), codes.view(groups), scale, zero, slack):
                 restore = functools.partial(_restored, code, weight, is_turned, by_columns)
                 restored = _computed(weight, functools.partial(restore, scale, zero))
-                return Quantised(weight, code, restored, (*own, *its))
-    return Quantised(weight, code, None)
+                return Quantised(weight, code, restored, parameters)
+    return Quantised(weight, code, None, tuple(v for _, own in options for v in own))
+
+
+def _affine_maps(
+    options: Sequence[Parameter],
+) -> Iterator[tuple[Tensor, Tensor, tuple[Value, ...]]]:
+    """A scale may be held as its inverse, and a zero point as the float that code 0 stands for."""
+    for (given, own), (shift, its) in itertools.product(options, options):
+        if len(shift) in (1, len(given)) and (given > 0).all():
+            for scale in (given, 1 / given):
+                yield scale, shift, (*own, *its)
+                yield from [(scale, -shift / scale, (*own, *its))] * bool(its)
 
 
 def _computed(weight: Value, memory: Callable[[], Tensor]) -> Value:
@@ -135,11 +160,12 @@ def _turned(tensor: Tensor, by_columns: bool) -> Tensor:
 def _rounds_to(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor, slack: float) -> bool:
     """Every element, to the nearest code. One group is tried first, since most guesses fail."""
     for rows in (slice(1), slice(None)):
-        exact = groups[rows] / scale[rows] + zero[rows]
+        steps = groups[rows] / scale[rows]
+        exact = steps + zero[rows]
         step = 0.5
         if codes.is_floating_point():
             step = torch.finfo(codes.dtype).tiny * unit(codes.dtype)
-        allowed = exact.abs() * (slack + unit(codes.dtype)) + step + 256 * unit(torch.float32)
+        allowed = steps.abs() * (slack + unit(codes.dtype)) + step + 256 * unit(torch.float32)
         if not ((exact - codes[rows].double()).abs() <= allowed).all():
             return False
     return True

@@ -54,7 +54,7 @@ def remedy(finding: Finding) -> str:
     if finding.details.get("origin") in _BY_ORIGIN:
         return _BY_ORIGIN[finding.details["origin"]]
     if "bit_exact" in finding.details:
-        return "Give this op the same shapes on both sides, or use a batch-invariant kernel."
+        return "Run the same op on the same shapes on both sides, or use a batch-invariant kernel."
     if "quantised" in finding.details:
         return "Check the scale, the zero point and the axis that this weight was quantised by."
     if finding.cause == "structure" and (known := _BY_RELATION.keys() & finding.details):
