@@ -1,7 +1,7 @@
 """Works out in float64 what a collective should have given one rank, from what all of them sent."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,20 +9,11 @@ from torch import Tensor
 from opdiff._check.replay import CannotReplay
 from opdiff._evidence.metrics import Tolerance, measure
 from opdiff._findings import Metrics
-from opdiff._graph.exchanges import Exchange, exchange_of
+from opdiff._graph.exchanges import Exchange
+from opdiff._ops.collectives import REDUCTIONS
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, unit
 from opdiff._trace import Op, Value
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "product": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
 _ROUNDINGS = 2  # for each rank that a sum passes through
 
 
@@ -34,27 +25,19 @@ def _flat(values: Sequence[Value]) -> Tensor:
 
 def _share(exchange: Exchange, sender: Op, sent: Tensor, count: int) -> Tensor:
     """The part of what one rank sent that is meant for this one."""
-    pattern, member = exchange.collective.pattern, exchange.member
-    if pattern == "all_to_all":
-        theirs = exchange_of(sender)
-        if theirs is None or len(theirs.pieces) <= member or sum(theirs.pieces) > len(sent):
-            raise CannotReplay("the ranks disagree about it")
-        return sent[sum(theirs.pieces[:member]) :][: theirs.pieces[member]]
-    if pattern not in ("scatter", "reduce_scatter"):
-        return sent
-    if len(sent) != count * len(exchange.ranks):
-        raise CannotReplay("its pieces are uneven")
-    return sent[member * count : (member + 1) * count]
+    if (share := exchange.share(sender, len(sent), count)) is None:
+        raise CannotReplay("the ranks disagree about it")
+    return sent[share.start : share.stop]
 
 
 def _reduced(name: object, shares: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The exact result, and how far rounding may move each element."""
-    if not isinstance(name, str) or name not in _REDUCTIONS or len({len(s) for s in shares}) > 1:
+    if not isinstance(name, str) or name not in REDUCTIONS or len({len(s) for s in shares}) > 1:
         raise CannotReplay("its reduce op is unknown")
     total, *rest = (as_float64(share) if is_inexact(dtype) else share for share in shares)
     size = as_float64(total).abs()
     for share in rest:
-        total, size = _REDUCTIONS[name](total, share), size + as_float64(share).abs()
+        total, size = REDUCTIONS[name](total, share), size + as_float64(share).abs()
     if not is_inexact(dtype):
         return total // len(shares) if name == "avg" else total, torch.zeros(())
     info, scale = torch.finfo(dtype), len(shares) if name == "avg" else 1
@@ -94,8 +77,7 @@ def error_of(op: Op, exchange: Exchange, senders: Sequence[Op | None]) -> Metric
         raise CannotReplay("what another rank sent is unknown")
     if any(each.arguments.get("reduce_op") != op.arguments.get("reduce_op") for each in known):
         raise CannotReplay("the ranks disagree about its reduce op")
-    count = len(op.output_values) if exchange.collective.is_coalesced else 0
-    for part in [slice(at, at + 1) for at in range(count)] or [slice(None)]:
+    for part in exchange.parts(op):
         sent = [(sender, sender.values_of("input")[part]) for sender in known]
         try:
             if error := _error(op, exchange, sent, op.output_values[part]):

@@ -27,6 +27,24 @@ class Exchange:
         is_unused = pattern in ("reduce", "gather") and self.member != self.peer
         return () if is_unused or pattern in ("send", "barrier") else self.ranks
 
+    def share(self, sender: Op, sent: int, received: int) -> range | None:
+        """Which of one rank's elements are meant for this one. None if the ranks disagree."""
+        pattern, member = self.collective.pattern, self.member
+        if pattern == "all_to_all":
+            theirs = exchange_of(sender)
+            if theirs is None or len(theirs.pieces) <= member or sum(theirs.pieces) > sent:
+                return None
+            return range(sum(theirs.pieces[:member]), sum(theirs.pieces[: member + 1]))
+        if pattern not in ("scatter", "reduce_scatter"):
+            return range(sent)
+        is_even = sent == received * len(self.ranks)
+        return range(member * received, (member + 1) * received) if is_even else None
+
+    def parts(self, op: Op) -> list[slice]:
+        """Of the tensors sent and received, those of each collective that the call stands for."""
+        count = len(op.output_values) if self.collective.is_coalesced else 0
+        return [slice(at, at + 1) for at in range(count)] or [slice(None)]
+
 
 def _are_counts(items: object) -> bool:
     return isinstance(items, list) and all(type(item) is int and item >= 0 for item in items)

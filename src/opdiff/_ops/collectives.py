@@ -1,6 +1,13 @@
 """What each collective does, and which of its arguments it sends and fills."""
 
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdiff._trace import Op
 
 Pattern = Literal[
     "all_reduce",
@@ -76,3 +83,41 @@ WAIT = "_c10d_functional.wait_tensor"
 # Their ops only call other ops, which are recorded in their place.
 WRAPPING_NAMESPACES = ("fsdp", "c10d_functional", "_c10d_functional_autograd")
 NAMESPACES = frozenset({"c10d", "_c10d_functional", "_dtensor", *WRAPPING_NAMESPACES})
+
+REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+# The pure ops that stand for collectives, in a trace that joins those of a job's ranks.
+RECEIVED, REDUCED = "opdiff.received", "opdiff.reduced"
+Stretch = tuple[int, int, int]  # which of the tensors sent, and a range of its flat elements
+
+
+def reduced(terms: Sequence[Tensor], reduce_op: str) -> Tensor:
+    total = functools.reduce(REDUCTIONS[reduce_op], terms)
+    if reduce_op != "avg":
+        return total
+    return total / len(terms) if total.is_floating_point() else total // len(terms)
+
+
+def _delivered(
+    input: list[Tensor], terms: list[list[Stretch]], recorded: Op, reduce_op: str = "sum", **_: Any
+) -> list[Tensor]:
+    """Each term has all the outputs' elements. An op that only moves them has one term."""
+    shapes = [value.shape for value in recorded.output_values]
+    sizes = [value.numel for value in recorded.output_values]
+    flat = [tensor.reshape(-1) for tensor in input]
+    pieces = [[flat[at][start:stop] for at, start, stop in term] for term in terms]
+    if len(terms) > len(flat) or any(sum(map(len, term)) != sum(sizes) for term in pieces):
+        raise ValueError("what was sent does not fit what was received")
+    total = reduced([torch.cat(term) for term in pieces], reduce_op)
+    return [each.view(shape) for each, shape in zip(total.split(sizes), shapes, strict=True)]
+
+
+FORMULAS = dict.fromkeys((RECEIVED, REDUCED), _delivered)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdiff._ops import attention, dropout, norms, npu, npu_attention, optimizers
+from opdiff._ops import attention, collectives, dropout, norms, npu, npu_attention, optimizers
 
 
 def _lstm(tensors: list[Tensor], reverse: bool, has_biases: bool) -> tuple[Tensor, ...]:
@@ -75,6 +75,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten._int_mm": _int_mm,
     "aten._weight_int8pack_mm": _int8_weight_mm,
     **attention.FORMULAS,
+    **collectives.FORMULAS,
     **dropout.FORMULAS,
     **norms.FORMULAS,
     **npu.FORMULAS,

@@ -1,7 +1,9 @@
 """Copies a trace, or some of its ops, into a new one: a full trace becomes a small golden here."""
 
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from opdiff._trace.hdf5 import packed
 from opdiff._trace.log import read_at
 from opdiff._trace.model import GRAPH_CALL, Frame, Op, Result, Value, Version, span
 from opdiff._trace.reader import Trace
-from opdiff._trace.schema import LEAF, NONE
+from opdiff._trace.schema import LEAF, NONE, PHASES
 from opdiff._trace.sketches import LARGEST_WHOLE
 from opdiff._trace.writer import Place, TraceWriter
 
@@ -22,19 +24,28 @@ LEFT_OUT = "the output of "
 Restack = Callable[[Sequence[Frame]], Sequence[Frame]]
 
 
-class _Copier:
-    """Only what the copied ops refer to is written, so no other string reaches the new file."""
+class Copier:
+    """Only what the copied ops refer to is written, so no other string reaches the new file.
 
-    def __init__(self, trace: Trace, writer: TraceWriter, level: str, ops: Sequence[Op]) -> None:
-        self._trace, self._writer, self._level = trace, writer, level
-        self._indices = {op.index: index for index, op in enumerate(ops)}
+    `indices` has each copied op's place in that file. All who copy into it share `numbers`.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        writer: TraceWriter,
+        level: str,
+        indices: Mapping[int, int],
+        numbers: Iterator[int],
+    ) -> None:
+        self._trace, self._writer, self._level, self._indices = trace, writer, level, indices
         self._serials: dict[int, int] = {}
         self._sketched: set[int] = set()
         self._covered: set[Version] = set()
-        self._storages: dict[Version, int] = {}
+        self._storages: defaultdict[Version, int] = defaultdict(numbers.__next__)
         self._latest_storages: dict[int | None, int] = {}
 
-    def op(self, op: Op, restack: Restack) -> None:
+    def op(self, op: Op, restack: Restack = tuple) -> None:
         writer, row = self._writer, self._trace._row("ops", op.index)
         text = self._string
         computes = not op.output_values or any(v.writer == op.index for v in op.output_values)
@@ -43,23 +54,29 @@ class _Copier:
         outputs = [
             self.value(v, v.writer == op.index or op.kind == "compiled") for v in op.output_values
         ]
-        place = Place(
+        place = self.place(op, restack)
+        identity = text(row["name"]), text(row["overload"]), row["kind"]
+        call = self._arguments(op, row["arguments"]), text(row["outcome"]), inputs, outputs
+        writer.op(identity, place, *call, row["flags"], row["rng"])
+
+    def place(self, op: Op, restack: Restack = tuple) -> Place:
+        writer = self._writer
+        return Place(
             op.thread,
             op.step,
-            row["phase"],
-            text(row["root"]),
-            text(row["module"]),
+            PHASES.index(op.phase),
+            writer.string(op.root),
+            writer.string(op.module),
             writer.stack(restack(op.site)),
             writer.stack(restack(op.stack)),
             self._index(op.forward),
             self._index(op.parent),
         )
-        identity = text(row["name"]), text(row["overload"]), row["kind"]
-        call = self._arguments(op, row["arguments"]), text(row["outcome"]), inputs, outputs
-        writer.op(identity, place, *call, row["flags"], row["rng"])
 
-    def result(self, result: Result) -> None:
-        value, root = self.value(result.value, is_used=True), self._writer.string(result.root)
+    def result(self, result: Result, serial: int | None = None) -> None:
+        """`serial` is a value of the new file, to stand in for the result's own."""
+        value = self.value(result.value, is_used=True) if serial is None else serial
+        root = self._writer.string(result.root)
         leaf = self._latest_storages.get(result.leaf_storage)
         self._writer.result(result.name, root, value, result.thread, leaf)
 
@@ -97,7 +114,7 @@ class _Copier:
         """Versions of one storage stay apart although their writers are left out."""
         is_left_out = value.writer is not None and value.writer not in self._indices
         key = value.version if is_left_out else (value.storage, NONE)
-        number = self._storages.setdefault(key, len(self._storages))
+        number = self._storages[key]
         self._latest_storages[value.storage] = number
         return number
 
@@ -145,7 +162,8 @@ def rewrite(
     """Write `ops`, which are some of the trace's in their order, to a new file."""
     writer = TraceWriter(path, overwrite=False, level=level)
     try:
-        copier = _Copier(trace, writer, level, ops)
+        indices = {op.index: index for index, op in enumerate(ops)}
+        copier = Copier(trace, writer, level, indices, itertools.count())
         results = trace.results[::-1]
         for op, following in zip(ops, (*(op.index for op in ops[1:]), len(trace)), strict=False):
             copier.op(op, restack)
