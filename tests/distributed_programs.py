@@ -8,6 +8,7 @@ import signal
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from parallel_programs import by_hand  # noqa: F401  (`prepared` finds it by name)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 

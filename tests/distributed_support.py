@@ -31,8 +31,8 @@ def recorded(folder, ranks, scenarios, *, fails=False):
     return folder
 
 
-def single_process(path, level="full", **setting):
-    run, fault = prepared("single", Setting(**setting))
+def single_process(path, level="full", program="single", **setting):
+    run, fault = prepared(program, Setting(**setting))
     with fault, opdiff.record(path, level):
         run()
     return path

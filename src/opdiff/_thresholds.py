@@ -35,3 +35,9 @@ AMPLIFICATION = 16
 # A rewrite that is undone makes a gap fall at once, while a fault is only slowly diluted.
 # A residual stream dilutes at once too, so a sum must do far more.
 FALL, FALL_IN_A_SUM = 8, 1000
+
+# A job against a single process
+
+# Recorded values this close may be one quantity, even in 16 bits. That only chooses what the twins
+# compare and which line is named, and never makes a match.
+ALIKE = 0.05

@@ -45,6 +45,13 @@ def test_a_fault_is_found_against_a_single_process(runs):
     assert only_finding(report) == (1, 1, "aten.gelu", "kernel")
 
 
+def test_the_job_may_be_the_reference(runs):
+    report = opdiff.compare(runs / "tp-fault", runs / "single.h5")
+    assert only_finding(report) == (1, 1, "aten.gelu", "kernel")
+    assert report.culprit.side == "reference"
+    assert "of the reference on rank 1" in str(report).splitlines()[0]
+
+
 def test_right_kernels_that_compute_something_else_are_found_against_a_single_process(runs):
     single = single_process("other.h5", variant="other_eps", rank=0)
     report = opdiff.compare(single, runs / "tp")
@@ -175,13 +182,14 @@ def test_folders_that_cannot_be_compared_are_refused(runs):
     assert "was recorded by rank 0" in str(opdiff.compare("swapped", "swapped"))
     for left, right, cause in [
         ("empty", runs / "ddp", "holds no rank's trace"),
-        (runs / "ddp", runs / "single.h5", "Give the single process first"),
         (runs / "ddp", "nowhere", "does not exist"),
         (runs / "ddp/rank0.h5", runs / "ddp", "is one rank of a job"),
         (runs / "single.h5", runs / "collectives-sketch", "holds sketches"),
     ]:
         with pytest.raises(opdiff.OpdiffError, match=cause):
             opdiff.compare(left, right)
+    with pytest.raises(opdiff.OpdiffError, match="Give the single process first"):
+        opdiff.compare(runs / "ddp", runs / "single.h5", rtol=1e-3)
 
 
 def test_show_and_repro_take_folders(runs, capfd, monkeypatch):

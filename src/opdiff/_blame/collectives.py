@@ -193,3 +193,10 @@ def with_own_collectives(outcome: Outcome, job: Job, trace: Trace) -> Outcome:
     compared = before.ops - sum(skipped.values())
     coverage = dataclasses.replace(before, compared=compared, skipped=skipped)
     return dataclasses.replace(outcome, coverage=coverage)
+
+
+def wrong_collectives(job: Job, trace: Trace) -> list[Finding]:
+    verdicts = ((op, _replayed(job, op)) for op in collectives(trace))
+    return [
+        _wrong_result(op, "candidate", each) for op, each in verdicts if isinstance(each, Metrics)
+    ]

@@ -9,7 +9,9 @@ from opdiff._blame import ranks as blame
 from opdiff._blame.collectives import with_collectives, with_own_collectives
 from opdiff._compare.alone import check_trace
 from opdiff._compare.driver import compare_traces
+from opdiff._compare.joined import is_split_by_hand, judge_joined
 from opdiff._compare.merging import merged
+from opdiff._compare.mirroring import mirrored, swapped
 from opdiff._compare.shards import judge_sharded
 from opdiff._compare.workers import Outcomes
 from opdiff._errors import OpdiffError
@@ -41,20 +43,30 @@ def compare_jobs(
     reference: Path, candidate: Path, tolerance: Tolerance, progress: Progress, share: Sharing
 ) -> JobOutcome | None:
     """None in a process that only helps."""
-    if not is_folder(candidate):
+    if is_folder(reference) and is_folder(candidate):
+        with Job.in_folder(candidate) as right, Job.in_folder(reference) as left:
+            jobs: dict[Side, Job] = {"reference": left, "candidate": right}
+            return _rank_by_rank(jobs, tolerance, progress, share)
+    if is_folder(candidate):
+        return _against_single(reference, candidate, tolerance, progress, share)
+    if tolerance.is_given:
         Trace(candidate).close()
         raise OpdiffError(
             f"{reference} is a folder of ranks and {candidate} is one trace. Give the single "
-            "process first, as the reference."
+            "process first, as the reference that the tolerance is relative to."
         )
-    with Job.in_folder(candidate) as right:
-        if not is_folder(reference):
-            with Trace(reference) as single:
-                return _against_single(single, right, tolerance, progress, share)
-        with Job.in_folder(reference) as left:
-            return _rank_by_rank(
-                {"reference": left, "candidate": right}, tolerance, progress, share
-            )
+    found = _against_single(candidate, reference, tolerance, progress, share)
+    return found and _turned_round(found)
+
+
+def _turned_round(job: JobOutcome) -> JobOutcome:
+    """The job is what is under test, whichever side it was given as."""
+    single = job.paths["reference"]
+    ranks: dict[int, tuple[Outcome, dict[Side, Path]]] = {
+        rank: (mirrored(outcome), {"reference": files["candidate"], "candidate": single})
+        for rank, (outcome, files) in job.ranks.items()
+    }
+    return JobOutcome(mirrored(job.outcome), ranks, swapped(job.paths), swapped(job.environments))
 
 
 def _rank_by_rank(
@@ -107,7 +119,7 @@ def check_job(folder: Path, on: str | None, progress: Progress) -> JobOutcome:
 
 
 def _against_single(
-    single: Trace, job: Job, tolerance: Tolerance, progress: Progress, share: Sharing
+    file: Path, folder: Path, tolerance: Tolerance, progress: Progress, share: Sharing
 ) -> JobOutcome | None:
     def judge(ranks: Sequence[int]) -> Outcomes:
         outcomes = _judge_each_alone(job, None, progress, ranks, is_alone=False)
@@ -117,17 +129,23 @@ def _against_single(
             )
         return outcomes
 
-    _check_single(single, job)
-    jobs: dict[Side, Job] = {"candidate": job}
-    doubts, notes = _gaps(jobs)
-    if (checked := share([] if tolerance.is_given else [*job.files, _SINGLE], judge)) is None:
-        return None
-    own = checked.pop(_SINGLE, None)
-    outcome, outcomes = judge_sharded(single, own, job, checked, tolerance, progress)
-    outcome = dataclasses.replace(
-        outcome, doubts=(*doubts, *outcome.doubts), notes=(*notes, *outcome.notes)
-    )
-    return _gathered(jobs, outcomes, outcome, single)
+    with Job.in_folder(folder) as job, Trace(file) as single:
+        _check_single(single, job)
+        jobs: dict[Side, Job] = {"candidate": job}
+        doubts, notes = _gaps(jobs)
+        is_joined = not tolerance.is_given and is_split_by_hand(job)
+        alone = [] if tolerance.is_given or is_joined else [*job.files, _SINGLE]
+        if (checked := share(alone, judge)) is None:
+            return None
+        if is_joined:
+            outcome, outcomes = judge_joined(single, job, progress)
+        else:
+            own = checked.pop(_SINGLE, None)
+            outcome, outcomes = judge_sharded(single, own, job, checked, tolerance, progress)
+        outcome = dataclasses.replace(
+            outcome, doubts=(*doubts, *outcome.doubts), notes=(*notes, *outcome.notes)
+        )
+        return _gathered(jobs, outcomes, outcome, single)
 
 
 def _check_single(single: Trace, job: Job) -> None:

@@ -31,8 +31,7 @@ def compare(
     """Compare two traces, and name the first op at which they part.
 
     With no tolerance, each op is held to what rounding can explain. With `rtol` or `atol`, the
-    culprit is the first aligned op outside `torch.isclose`. The candidate may be a folder of ranks,
-    and the reference another, or the trace of a single process.
+    culprit is the first aligned op outside `torch.isclose`. Either may be a folder of ranks.
 
     Example:
         report = opdiff.compare("cuda.h5", "npu.h5")

@@ -67,7 +67,7 @@ def files_to_reproduce(report: Report) -> list[Path]:
     shown = f"See it with `opdiff show {files[culprit.side]} --op {culprit.index}`."
     if culprit.op in COLLECTIVES:
         raise OpdiffError(f"The culprit is {culprit.op}, which one process cannot run. {shown}")
-    if is_folder(report.traces["reference"]):
+    if all(map(is_folder, report.traces.values())):
         return [files[side] for side in SIDES]
     if culprit.cause != "kernel":
         raise OpdiffError(f"Against a single process, only a wrong kernel is reproduced. {shown}")
