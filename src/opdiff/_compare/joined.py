@@ -105,8 +105,8 @@ def _compared(single: Trace, job: Job, plan: Plan, progress: Progress) -> tuple[
 
 
 def _unjudged(leaving: Leaving, outcome: Outcome) -> Iterator[str]:
-    compared = {result.name for result in outcome.results}
-    for rank, result in itertools.islice(leaving.unjudged(compared), 1):
+    gaps = {result.relative_l2 for result in outcome.results}
+    for rank, result in itertools.islice(leaving.unjudged(gaps), 1):
         yield (
             f"Rank {rank} ends with the {result.name}, which has the shape of a result but is "
             "none of the reference's. Name what each rank is meant to give with opdiff.result."

@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 
+from opdiff._evidence.distances import distance
 from opdiff._evidence.metrics import finite_norm, value_gap
 from opdiff._graph.deliveries import Held
 from opdiff._graph.graph import Graph
@@ -128,15 +129,17 @@ class Leaving:
             if len({held.rank for _, held, _ in group}) > 1 and min(g for *_, g in group) < ALIKE:
                 yield from ((rival, held) for rival, held, _ in group)
 
-    def unjudged(self, compared: Collection[str]) -> Iterator[tuple[int, Result]]:
-        """What a rank ends with in place of a result. It may be meant as one, or be left over."""
-        lines = set(map(_line_in, compared))
-        for rank, result, _ in self._ends("tensor"):
-            if not any(
-                _line_in(each.name) in lines or each.value.version in self.copies[rank]
-                for each in self._results[rank]
-                if each.is_end and each.value.shape == result.value.shape
-            ):
+    def unjudged(self, gaps: Collection[float | None]) -> Iterator[tuple[int, Result]]:
+        """What a rank ends with in place of a result. It may be meant as one, or be left over.
+
+        `gaps` are those of the results that were paired, which their names would not tell apart.
+        """
+        for rank, result, rivals in self._ends("tensor"):
+            ends = (r.value for r in self._results[rank] if _is_an_end(r))
+            own = [value for value in ends if value.shape == result.value.shape]
+            apart = (distance(rival.value, value) for rival in rivals for value in own)
+            is_copied = any(value.version in self.copies[rank] for value in own)
+            if not (is_copied or any(each and each.relative in gaps for each in apart)):
                 yield rank, result
 
     def _ends(self, kind: Kind) -> Iterator[tuple[int, Result, list[Result]]]:
@@ -154,11 +157,6 @@ class Leaving:
 
 def _alone(rank: int, result: Listed) -> Gathering:
     return Gathering(result, [Whole([Held(rank, result.value)])], {rank: result.after})
-
-
-def _line_in(name: str) -> str:
-    """Without the op, which for a collective is another in the joined trace."""
-    return name.rpartition(" at ")[2]
 
 
 def _is_a_number(result: Result) -> bool:
