@@ -138,6 +138,7 @@ def test_a_slight_fault_is_seen_beside_16_bit_scales(dtype, gain, shift):
 @pytest.mark.parametrize("spelling", ["scaled afterwards", "divided", "looked up", "float8"])
 def test_other_spellings_match(spelling):
     weight, x, rows = network()[0].weight, inputs(), torch.tensor([1, 3, 5])
+    weight[0] = 0.01  # as in a row for padding
     scale = weight.abs().amax(1, keepdim=True) / 127
     codes, inverse = (weight / scale).round().char(), 1 / scale
     floats = (weight / scale).to(torch.float8_e4m3fn)

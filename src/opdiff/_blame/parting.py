@@ -127,12 +127,16 @@ def _by_a_factor(
     if factor := mending_factor(parting, "candidate"):
         by = factor.value
         op, name = max(factor.operands, key=lambda each: _likelihood(each.op, by))
-        is_extra = abs(by) < _NOTHING
-        change = f"Without its `{name}`" if is_extra else f"With its `{name}` times {number(by, 5)}"
+        is_extra, what = abs(by) < _NOTHING, f"`{name}`"
+        scaled = (value for each in factor.operands for value in each.op.values_of(each.argument))
+        is_first = found.side == "candidate" and found.index in {v.writer for v in scaled}
+        if is_first and not is_extra and _likelihood(op, by) < 0:  # nothing speaks for a later op
+            op, what = links.graphs["candidate"].trace[found.index], "output, as it is read,"
+        change = f"Without its {what}" if is_extra else f"With its {what} times {number(by, 5)}"
         message = f"{change} in every run of this line, the sides would be equal."
         details = {"extra_term" if is_extra else "scale": by}
-        scaled = Finding.at(op, "candidate", "structure", message, details=details)
-        return dataclasses.replace(scaled, counterpart=found.counterpart)
+        place = found.counterpart if found.side == "candidate" else None
+        return Finding.at(op, "candidate", "structure", message, details=details, counterpart=place)
     if (factor := mending_factor(parting, "reference")) and abs(factor.value) < _NOTHING:
         op, name = factor.operands[-1]
         message = (

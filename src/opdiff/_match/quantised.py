@@ -22,7 +22,7 @@ from opdiff._trace.held import held_in
 from opdiff._trace.schema import NONE
 
 _NEAR = 12  # ops around a code's first use, among which its scale and zero point are
-_FEWEST, _ALIKE = 32, 0.7  # elements, and their correlation with the weight's
+_RUNS, _RUN, _ALIKE = 9, 16, 0.7  # runs of elements, and their usual correlation with the weight's
 
 Parameter = tuple[Tensor, tuple[Value, ...]]
 
@@ -84,7 +84,7 @@ def quantised_copies(weights: Sequence[Value], graph: Graph) -> Iterator[Quantis
         for at in np.flatnonzero(np.isin(storages, list(codes))).tolist():
             uses.setdefault(int(storages[at]), int(owners[at]))
     for code in (each for each in codes.values() if each.storage in uses):
-        alike = [w for w in weights if w.numel == code.numel >= _FEWEST and len(w.shape) > 1]
+        alike = [w for w in weights if w.numel == code.numel >= _RUN and len(w.shape) > 1]
         found = [
             _fitted(weight, code, is_turned, graph, uses[code.storage])
             for weight, is_turned in itertools.product(alike, (False, True))
@@ -101,9 +101,12 @@ def _laid_like(code: Value, weight: Value, is_turned: bool) -> Tensor:
 def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
     if is_turned and code.shape != weight.shape[::-1]:
         return False
-    first = (weight.peek(), code.peek().T if is_turned else code.peek())
-    heads = [each[:_FEWEST].reshape(-1)[:_FEWEST].double() for each in first]
-    return float(torch.corrcoef(torch.stack(heads))[0, 1]) > _ALIKE
+    starts = torch.arange(_RUNS)[:, None] * (code.numel // _RUN) // _RUNS * _RUN
+    both = weight.peek(), code.peek().T if is_turned else code.peek()
+    places = (starts + torch.arange(_RUN)).numpy()
+    runs = (each[np.unravel_index(places, each.shape)].double() for each in both)
+    left, right = (each - each.mean(1, keepdim=True) for each in runs)
+    return float(torch.cosine_similarity(left, right, eps=1e-300).median()) > _ALIKE
 
 
 def _parameters(graph: Graph, code: Value, use: int) -> list[Parameter]:
@@ -165,7 +168,8 @@ def _rounds_to(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor, slack
         step = 0.5
         if codes.is_floating_point():
             step = torch.finfo(codes.dtype).tiny * unit(codes.dtype)
-        allowed = steps.abs() * (slack + unit(codes.dtype)) + step + 256 * unit(torch.float32)
+        inexact = steps.abs() + zero[rows].abs() * bool(zero.frac().any())
+        allowed = inexact * (slack + unit(codes.dtype)) + step + 256 * unit(torch.float32)
         if not ((exact - codes[rows].double()).abs() <= allowed).all():
             return False
     return True
