@@ -199,3 +199,15 @@ def test_a_samplers_rounding_is_ranked_though_the_trainers_side_runs_it_too():
     assert "model(tokens[-1])" in first["source"]["code"]
     wrong = opdiff.diff(example["sampler"], lambda: example["trainer"](1.0)).culprit
     assert "temperature" in wrong.source.code
+
+
+def test_a_16_bit_loss_that_is_identical_by_chance_is_still_held_to_its_twin():
+    def reference(x):
+        return x.square().mean(), x.sigmoid()
+
+    def candidate(x):
+        return (x * x).mean() + 1e-4, 1 / (1 + (-x).exp())
+
+    x = draw(8, 8).bfloat16()
+    assert reference(x)[0] == candidate(x)[0]
+    assert opdiff.diff(reference, candidate, x).culprit.op == "aten.add"

@@ -14,8 +14,8 @@ from opdiff._match.pieces import Group, by_joining, by_totals
 from opdiff._match.recorded import Recorded
 from opdiff._match.results import Pool
 from opdiff._match.twins import Twins
-from opdiff._ops.numbers import is_inexact
-from opdiff._thresholds import BLUR
+from opdiff._ops.numbers import is_inexact, unit
+from opdiff._thresholds import BLUR, SAME_PROGRAM
 
 CANNOT_CUT = "its pieces lie otherwise on the other side, and what was recorded cannot be cut"
 
@@ -58,6 +58,8 @@ def _one_by_one(
     for a, b in ((theirs[b.call], b) for b in group["candidate"] if b.call in theirs):
         values, is_alike = (a.value, b.value), a.value.shape == b.value.shape
         apart = distance(*values) if is_alike else None
+        if isinstance(oracle, Twins) and may_be_chance(values):
+            apart = None
         if (apart and apart.is_identical) or (is_alike and oracle.agree(values)):
             pool.add(a, b, "twins" if isinstance(oracle, Twins) else "values")
         elif apart and isinstance(oracle, Twins) and apart.relative <= _in_python(pool, values):
@@ -65,6 +67,13 @@ def _one_by_one(
         else:
             found.append(Mismatch({"reference": a, "candidate": b}))
     return found
+
+
+def may_be_chance(values: ValuePair) -> bool:
+    """Lone 16-bit numbers are often equal although their programs are not."""
+    return all(
+        v.numel == 1 and unit(v.dtype) > SAME_PROGRAM and v.writer is not None for v in values
+    )
 
 
 def _in_python(pool: Pool, values: ValuePair) -> float:

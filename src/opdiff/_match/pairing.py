@@ -14,7 +14,7 @@ from opdiff._match.estimating import Estimator
 from opdiff._match.identical import are_one_run
 from opdiff._match.leftovers import Leftovers, Mismatch
 from opdiff._match.links import Links
-from opdiff._match.named import CANNOT_CUT, by_names
+from opdiff._match.named import CANNOT_CUT, by_names, may_be_chance
 from opdiff._match.pairs import ValuePair
 from opdiff._match.pieces import by_numbers, by_rows, by_totals
 from opdiff._match.recorded import Recorded
@@ -66,6 +66,8 @@ def pair_results(
         quick = _by_values(pool.copy(), only_links, tolerance, unknown)
         if not quick.mismatches:
             return quick
+    lone = (pair for pair in pool.pairs if pair.result.is_named and may_be_chance(pair.values))
+    pool.reopen([pair for pair in lone if not links.are_linked(*pair.values)])
     wanted = {side: [r for r in own if r.value.numel] for side, own in pool.left.items()}
     found = _by_values(pool.copy(), Twins(links, wanted, progress), tolerance, unknown)
     if found.mismatches and found.twins and found.twins.has_chosen:

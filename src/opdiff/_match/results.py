@@ -160,6 +160,13 @@ class Pool:
             if found := next(usable, None):
                 self.add(found, b, "identical")
 
+    def reopen(self, pairs: Sequence[ResultPair]) -> None:
+        self.pairs[:] = [pair for pair in self.pairs if pair not in pairs]
+        for pair in pairs:
+            a = self.partners.pop(pair.result)
+            del self.partners[a]
+            self.left["reference"][a] = self.left["candidate"][pair.result] = None
+
     def by_values(self, oracle: Twins | Recorded, proof: Proof) -> None:
         """Those with the same elements in the same order. Several may be copies of one."""
         from scipy.spatial import KDTree  # slow to import
