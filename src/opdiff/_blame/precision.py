@@ -128,7 +128,7 @@ class Precision:
                 is_built_up = (
                     step[0].result.step and found[0].details["how"] == symptoms.ACCUMULATED
                 )
-                return self._judge(Ruin(updates)) if updates and is_built_up else found
+                return (self._judge(Ruin(updates)) if updates and is_built_up else []) or found
         return (self._judge(Ruin(updates)) if updates else []) or self._dominant_line(
             explains_drift
         )
