@@ -200,7 +200,7 @@ def test_logging_on_one_side_is_counted_and_no_finding():
     report = compare_runs(branching, "none", "logged")
     assert_match(report)
     assert report.coverage.skipped == {"unpaired": 3}
-    assert "Unpaired, only in the candidate: 3" in str(report)
+    assert "Unpaired, only in the candidate: 3" in report.to_text(verbose=True)
 
 
 def test_other_last_op_is_structure():

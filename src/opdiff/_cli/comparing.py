@@ -28,6 +28,7 @@ def compare(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
     """Compare two traces, and name the first wrong op.
@@ -49,7 +50,7 @@ def compare(
     with crashes.reported():
         with progress_bar() as progress:
             report = compare_as_command(reference, candidate, Tolerance(rtol, atol), progress)
-        _conclude(report, outputs, list_ops)
+        _conclude(report, outputs, list_ops, verbose)
 
 
 def run(
@@ -66,7 +67,7 @@ def run(
         list[str] | None, Argument(metavar="[-- ARGS...]", help="Passed to a script.")
     ] = None,
     backward: options.Backward = False,
-    cotangent: options.Cotangent = "ones",
+    cotangent: options.Cotangent = None,
     confirm: Annotated[
         bool,
         Option(
@@ -92,6 +93,7 @@ def run(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
     """Record one model on two targets, and compare.
@@ -118,7 +120,7 @@ def run(
     chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng, extent)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
-    _conclude(report, outputs, list_ops, _kept(report))
+    _conclude(report, outputs, list_ops, verbose, _kept(report))
 
 
 run.__doc__ = f"{run.__doc__}\n" + "\n".join(f"    {line}" for line in options.TARGETS.splitlines())
@@ -149,6 +151,7 @@ def diff(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
     """Compare two implementations, down to the line where they part.
@@ -171,11 +174,11 @@ def diff(
     }
     outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
     _load(imports)
-    settings = backward, "ones", Tolerance(rtol, atol), keep, overwrite
+    settings = backward, None, Tolerance(rtol, atol), keep, overwrite
     chosen = Options(*settings, imports=tuple(imports or ()), sync_rng=sync_rng)
     with progress_bar() as progress:
         report = run_programs(calls, reference_target, candidate_target, chosen, progress)
-    _conclude(report, outputs, list_ops, _kept(report))
+    _conclude(report, outputs, list_ops, verbose, _kept(report))
 
 
 def check(
@@ -189,6 +192,7 @@ def check(
     json_file: options.JsonFile = None,
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
+    verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
     """Judge one trace: each op against float64.
@@ -205,7 +209,7 @@ def check(
     with crashes.reported():
         with progress_bar() as progress:
             report = check_file(trace, on, progress)
-        _conclude(report, outputs, list_ops=False)
+        _conclude(report, outputs, list_ops=False, verbose=verbose)
 
 
 def demo() -> None:
@@ -238,7 +242,11 @@ def _kept(report: "Report") -> list[str]:
 
 
 def _conclude(
-    report: "Report", outputs: Outputs, list_ops: bool, closing: list[str] | None = None
+    report: "Report",
+    outputs: Outputs,
+    list_ops: bool,
+    verbose: bool,
+    closing: list[str] | None = None,
 ) -> NoReturn:
     from opdiff._report.screen import difference_table, estimate_table
 
@@ -248,6 +256,6 @@ def _conclude(
             print_lines([*estimate_table(data["estimates"]), ""])
         elif list_ops:
             print_lines([*difference_table(data["differences"]), ""])
-        print_report("\n".join([str(report), *(closing or ())]))
+        print_report("\n".join([report.to_text(verbose=verbose), *(closing or ())]))
     outputs.write(report)
     sys.exit(_STATUS[report.verdict])

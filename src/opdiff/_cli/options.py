@@ -37,10 +37,14 @@ Backward = Annotated[
     ),
 ]
 Cotangent = Annotated[
-    str,
+    str | None,
     Option(
-        metavar="ones|random", help="Weights for that sum. Use random where it has a zero gradient."
+        metavar="ones|random",
+        help="Weights for that sum. By default ones, plus random where ones give no gradient.",
     ),
+]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Also print the counts, unpaired ops and every finding.")
 ]
 SyncRng = Annotated[
     bool, Option("--sync-rng", help="Draw the same random numbers on any device and in any dtype.")

@@ -37,7 +37,7 @@ def record(
     compile_mode: options.CompileMode = None,
     dynamic: options.Dynamic = False,
     backward: options.Backward = False,
-    cotangent: options.Cotangent = "ones",
+    cotangent: options.Cotangent = None,
     level: Annotated[
         str, Option(metavar="full|sketch", help="Store every tensor, or a small sketch of each.")
     ] = "full",

@@ -5,7 +5,7 @@ from opdiff._errors import OpdiffError
 from opdiff._findings import SIDES
 from opdiff._trace import Trace
 from opdiff._trace.filters import as_typed
-from opdiff._trace.schema import FIRST_STEP
+from opdiff._trace.schema import COTANGENT, FIRST_STEP
 
 FILTERED_OUT = "filtered out"
 
@@ -29,6 +29,12 @@ def admit_pair(reference: Trace, candidate: Trace, ledger: Ledger) -> None:
         raise OpdiffError(
             f"{recorded.path} was recorded and the other trace imported, so they hold different "
             "kinds of op. Record both sides, or dump both."
+        )
+    a, b = (trace.environment.get(COTANGENT) for trace in (reference, candidate))
+    if a and b and a != b:
+        raise OpdiffError(
+            f"The reference's outputs were weighted by {a!s:.20} for the backward pass, and the "
+            f"candidate's by {b!s:.20}. Record both with the same --cotangent."
         )
     for side, trace in zip(SIDES, (reference, candidate), strict=True):
         admit(trace, side, ledger)

@@ -262,3 +262,8 @@ def kernel_with_reference(op: Op) -> Any:
     if op.name in FORMULAS or registration(op).reference is not None:
         return find_kernel(op.name, op.overload)
     return allowed_kernel(op.name, op.overload)
+
+
+def has_reference(name: str, overload: str) -> bool:
+    is_formula = name in FORMULAS or REGISTERED.get(name, _UNREGISTERED).reference is not None
+    return is_formula or allowed_kernel(name, overload) is not None

@@ -20,7 +20,7 @@ from opdiff._profile import compiled, launches, profiler, tables
 from opdiff._profile.calls import Call, Runner, calls_of, check_choice, check_count
 from opdiff._profile.results import KernelRow, Kernels, KernelTotals, Launch, Profile
 from opdiff._report.destinations import check_destination, write_text
-from opdiff._run.models import loss_of
+from opdiff._run.cotangents import loss_of
 
 # Beside the views: what only allocates, reads one number, or waits.
 TRIVIAL = (

@@ -1,6 +1,8 @@
 """The usual remedy for each cause."""
 
 from opdiff._findings import Finding
+from opdiff._ops import traits
+from opdiff._ops.collectives import COLLECTIVES
 from opdiff._trace.schema import OPAQUE_WRITE
 
 _BY_CAUSE = {
@@ -16,8 +18,15 @@ _BY_CAUSE = {
     "input": "Load the same weights and data on both sides, or seed before making them.",
     "random": "Record both sides with --sync-rng, or use eval() for dropout.",
     "structure": "Make both sides run the same code: check flags, shapes, versions and train/eval.",
-    "tolerance": "To learn which side is wrong, give the op a reference with opdiff.register_op.",
+    "tolerance": "Look at this op's inputs on both sides, and at the code that makes them.",
 }
+_IN_AN_OPTIMIZER = (
+    "Check the gradients that reach the optimizer, then its settings and its state. Return the "
+    "gradients, or name them with opdiff.result, to compare them directly."
+)
+_OF_A_COLLECTIVE = (
+    "Record every rank, and check that the ranks call the same collectives, on the same groups."
+)
 _BY_SYMPTOM = {
     "overflow": "Do this op and the next in float32 or bfloat16, or scale its input down.",
     "underflow": "Do this op in float32 or bfloat16, or scale it up: for gradients, by GradScaler.",
@@ -71,13 +80,38 @@ def remedy(finding: Finding) -> str:
         return "Bracket the code that wrote it with opdiff.opaque, to record what it wrote."
     if "rtol" in finding.details:
         return "Compare without a tolerance to learn whether this is a fault or only rounding."
-    if finding.cause == "tolerance" and finding.op == OPAQUE_WRITE:
+    if "parameters" in finding.details:
+        return "Let the gradient reach these parameters on both sides, or on neither."
+    if "outside_torch" in finding.details:
+        return "Return the tensor that this value is made from."
+    if finding.cause == "tolerance":
+        return _of_an_unexplained_gap(finding)
+    if finding.cause == "kernel" and finding.op in COLLECTIVES:
+        return (
+            "Check that no rank touches these tensors before the collective is waited for. "
+            "Otherwise report it to the backend's authors."
+        )
+    if (
+        finding.cause == "input"
+        and finding.phase == "backward"
+        and not finding.details.get("tensor")
+    ):
+        return "Look for a backward that makes its gradient outside torch, or is given another one."
+    return _BY_CAUSE[finding.cause]
+
+
+def _of_an_unexplained_gap(finding: Finding) -> str:
+    if finding.op == OPAQUE_WRITE:
         return (
             "To learn which side is wrong, bracket the code that wrote it with opdiff.opaque, and "
             "give that name a reference with opdiff.register_op."
         )
-    if finding.cause == "tolerance" and "estimate" in finding.details:
-        return "To learn which side is wrong, store this op in full on both: zoom in on it."
-    if finding.cause == "tolerance" and "dumped" in finding.details:
+    if finding.op in COLLECTIVES:
+        return _OF_A_COLLECTIVE
+    if "dumped" in finding.details:
         return "To learn which side is wrong, record both runs with `opdiff record`."
-    return _BY_CAUSE[finding.cause]
+    if "estimate" in finding.details:
+        return "To learn which side is wrong, store this op in full on both: zoom in on it."
+    if not traits.has_reference(finding.op, finding.overload):
+        return "To learn which side is wrong, give the op a reference with opdiff.register_op."
+    return _IN_AN_OPTIMIZER if finding.phase == "optimizer" else _BY_CAUSE["tolerance"]

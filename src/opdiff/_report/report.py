@@ -68,6 +68,14 @@ class Report:
     def coverage(self) -> Coverage:
         return self._outcome.coverage
 
+    def to_text(self, *, verbose: bool = False) -> str:
+        """The screen. `verbose` adds the counts, the unpaired ops, and every finding and note.
+
+        Example:
+            print(report.to_text(verbose=True))
+        """
+        return render(self._outcome, self._context, verbose)
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data: NaN and the infinities are the strings "nan", "inf" and "-inf"."""
         outcome = self._outcome
@@ -137,7 +145,7 @@ class Report:
         return Context(self.traces, self._tolerance, self._on, self.confirmation, differing, advice)
 
     def __str__(self) -> str:
-        return render(self._outcome, self._context)
+        return self.to_text()
 
     __repr__ = __str__
 

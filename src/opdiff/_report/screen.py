@@ -18,7 +18,7 @@ _COMPILED_OPS = 8
 _NOTES = 4
 
 
-def render(outcome: Outcome, context: Context) -> str:
+def render(outcome: Outcome, context: Context, verbose: bool = False) -> str:
     token = _paragraphs(
         [sentences.log_probabilities(outcome), sentences.first_token(outcome.token)]
     )
@@ -30,14 +30,14 @@ def render(outcome: Outcome, context: Context) -> str:
             _place(culprit),
             _explanation(culprit, context),
             token,
-            _other_findings(outcome.findings[1:]),
-            _coverage(outcome) + [printable(f"  Next: {command}")] * bool(command),
+            _other_findings(outcome.findings[1:], verbose),
+            _coverage(outcome, verbose) + [printable(f"  Next: {command}")] * bool(command),
         ]
     else:
         blocks += [
             paragraph(sentences.results(outcome)) + _drift(outcome),
             token,
-            _coverage(outcome),
+            _coverage(outcome, verbose),
         ]
     blocks.append(list(context.advice))
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -93,7 +93,7 @@ def _compiled_ops(finding: Finding) -> list[str]:
     return paragraph(opening) + more + table(rows, "    ")
 
 
-def _other_findings(findings: Sequence[Finding]) -> list[str]:
+def _other_findings(findings: Sequence[Finding], verbose: bool) -> list[str]:
     if not findings:
         return []
     rows = [
@@ -104,10 +104,10 @@ def _other_findings(findings: Sequence[Finding]) -> list[str]:
             str(finding.source or ""),
             f"({sentences.whose(finding)}, step {finding.step}, {finding.phase})",
         ]
-        for finding in findings[:_OTHER_FINDINGS]
+        for finding in findings[: None if verbose else _OTHER_FINDINGS]
     ]
     rest = len(findings) - len(rows)
-    more = [f"    and {rest:,} more, which --json lists"] if rest else []
+    more = [f"    and {rest:,} more, which --verbose lists"] if rest else []
     return [f"  {counted(len(findings), 'other finding')}:", *table(rows, "    "), *more]
 
 
@@ -134,10 +134,21 @@ def _drift(outcome: Outcome) -> list[str]:
     return lines
 
 
-def _coverage(outcome: Outcome) -> list[str]:
-    notes = [f"Note: {note}" for note in outcome.notes[:_NOTES]]
-    caveats = [*sentences.unpaired(outcome), *map(sentences.finished, (*outcome.doubts, *notes))]
-    return paragraph(sentences.counts(outcome)) + _paragraphs(caveats, hanging="  ")
+def _coverage(outcome: Outcome, verbose: bool) -> list[str]:
+    """By default, only what bears on the verdict: what a match leaves out, and any doubt."""
+    culprit = next(iter(outcome.findings), None)
+    counts = [sentences.progress(outcome)] * verbose
+    counts += [sentences.left_out(outcome)] * (verbose or not culprit)
+    has_no_partner = (
+        culprit is not None and culprit.cause == "structure" and not culprit.counterpart
+    )
+    is_open = verbose or has_no_partner or outcome.verdict == "inconclusive"
+    notes = [f"Note: {note}" for note in outcome.notes[: None if verbose else _NOTES]]
+    if rest := len(outcome.notes) - len(notes):
+        notes.append(f"--verbose has {counted(rest, 'more note')}")
+    caveats = sentences.unpaired(outcome) * is_open
+    caveats += map(sentences.finished, (*outcome.doubts, *notes))
+    return paragraph(" ".join(counts).strip()) + _paragraphs(caveats, hanging="  ")
 
 
 def difference_table(rows: Sequence[Mapping[str, object]]) -> list[str]:

@@ -199,11 +199,18 @@ def first_token(token: Token | None) -> str:
 
 
 def counts(outcome: Outcome) -> str:
+    return f"{progress(outcome)} {left_out(outcome)}".strip()
+
+
+def progress(outcome: Outcome) -> str:
+    if not outcome.findings:
+        return ""
+    inheriting = f" Ops that inherit an error: {outcome.inheriting:,}." * bool(outcome.inheriting)
+    return f"Ops that agree before it: {outcome.agreeing_before:,}.{inheriting}"
+
+
+def left_out(outcome: Outcome) -> str:
     coverage, facts = outcome.coverage, []
-    if outcome.findings:
-        facts.append(f"Ops that agree before it: {outcome.agreeing_before:,}.")
-        if outcome.inheriting:
-            facts.append(f"Ops that inherit an error: {outcome.inheriting:,}.")
     if coverage.skipped:
         reasons = (f"{count:,} ({reason})" for reason, count in coverage.skipped.items())
         facts.append(f"Not compared: {', '.join(reasons)}.")

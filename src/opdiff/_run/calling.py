@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from opdiff._capture.naming import named_tensors, pytree_leaves
@@ -15,8 +14,9 @@ from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
 from opdiff._findings import Side
 from opdiff._findings.wording import other
+from opdiff._run.cotangents import leaves_behind, own_loss, weighted_sum
 from opdiff._run.loading import Function, as_function
-from opdiff._run.models import Built, own_loss, seed_everything, weighted_sum
+from opdiff._run.models import Built, seed_everything
 from opdiff._trace import Trace
 from opdiff._trace.schema import BESIDE_NAMES
 
@@ -74,7 +74,7 @@ def _differentiate(returned: object) -> None:
         raise OpdiffError("A backward pass needs a result that requires grad, and there is none.")
     loss = own_loss(returned)
     loss = weighted_sum(tensors, "random") if loss is None else loss
-    earlier = [(leaf, leaf.grad) for leaf in _leaves_behind(loss)]
+    earlier = [(leaf, leaf.grad) for leaf in leaves_behind(loss)]
     try:
         for leaf, _ in earlier:
             leaf.grad = None
@@ -82,16 +82,6 @@ def _differentiate(returned: object) -> None:
     finally:
         for leaf, gradient in earlier:
             leaf.grad = gradient
-
-
-def _leaves_behind(loss: Tensor) -> Iterator[Tensor]:
-    seen: set[torch.autograd.graph.Node] = set()
-    pending = [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += (following for following, _ in node.next_functions)
-            yield from [node.variable] if hasattr(node, "variable") else ()
 
 
 def check_returns(traces: Mapping[Side, Path]) -> None:

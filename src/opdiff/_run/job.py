@@ -14,7 +14,7 @@ from opdiff._run.calling import Call, on_its_device, record_call
 from opdiff._run.compiling import Compiling
 from opdiff._run.correction import Corrector, Plan
 from opdiff._run.loading import Function, describe_error, load
-from opdiff._run.models import Built, build_for, record_pass, seed_everything
+from opdiff._run.models import Built, built_by, placed, plan_backward, record_pass, seed_everything
 from opdiff._run.scripts import Script, on_target, record_script
 from opdiff._run.sending import unpack
 from opdiff._trace.filters import flag_of
@@ -33,7 +33,7 @@ class Job:
     trace: Path
     overwrite: bool = False
     backward: bool = False
-    cotangent: str = "ones"
+    cotangent: str | None = None
     imports: tuple[str, ...] = ()
     plan: Plan | None = None
     extent: Extent = Extent()  # noqa: RUF009
@@ -83,13 +83,19 @@ class Job:
                 built()
 
     def build(self) -> Built:
-        assert self.target is not None and not isinstance(self.program, Script)
+        return self._ready(self._built())
+
+    def _built(self) -> Built:
+        assert not isinstance(self.program, Script)
         if isinstance(program := self.program, Call):
             seed_everything()  # for what its file draws as it is imported
-            built = Built(program.function.resolve(), (), {})
-        else:
-            build = program.resolve() if isinstance(program, Function) else program
-            built = build_for(build, self.target)
+            return Built(program.function.resolve(), (), {})
+        return built_by(program.resolve() if isinstance(program, Function) else program)
+
+    def _ready(self, built: Built) -> Built:
+        assert self.target is not None
+        if not isinstance(self.program, Call):
+            built = placed(built, self.target)
         return built._replace(compiled=self.compiling.compile(built.model, self.target))
 
     def _command(self) -> list[str]:
@@ -100,7 +106,7 @@ class Job:
         options = {
             "--target": self.target,
             "--backward": self.backward,
-            "--cotangent": self.cotangent != "ones" and self.cotangent,
+            "--cotangent": self.cotangent,
             "--eager": compiling.eager,
             "--compile-mode": compiling.mode,
             "--dynamic": compiling.dynamic,
@@ -127,9 +133,11 @@ class Job:
 
     def _record_model(self, recording: Recording) -> None:
         assert self.target is not None
-        built = self.build()
+        built = self._built()
+        backward = plan_backward(built, self.cotangent) if self.backward else None
+        built = self._ready(built)
         try:
-            record_pass(built, self.target, recording, self.backward, self.cotangent)
+            record_pass(built, self.target, recording, backward)
         except OpdiffError:
             raise
         except Exception as error:

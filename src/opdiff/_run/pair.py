@@ -22,10 +22,10 @@ from opdiff._report.report import replace_culprit, zoom_of
 from opdiff._run import confirming
 from opdiff._run.calling import Call, check_returns
 from opdiff._run.compiling import Compiling, mistraced
+from opdiff._run.cotangents import check_cotangent
 from opdiff._run.job import Job, Program
 from opdiff._run.keeping import kept_unless_matching
 from opdiff._run.loading import as_function
-from opdiff._run.models import check_cotangent
 from opdiff._run.narrowing import narrow
 from opdiff._run.processes import start_worker
 from opdiff._run.scripts import Script
@@ -39,7 +39,7 @@ _MOST_ZOOMS = 2
 @dataclass(frozen=True, slots=True)
 class Options:
     backward: bool = False
-    cotangent: str = "ones"
+    cotangent: str | None = None
     tolerance: Tolerance = Tolerance()  # noqa: RUF009
     keep: Path | None = None
     overwrite: bool = False
@@ -59,7 +59,7 @@ def run(
     *,
     rtol: float | None = None,
     atol: float | None = None,
-    cotangent: str = "ones",
+    cotangent: str | None = None,
     keep: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     confirm: bool = False,
@@ -82,7 +82,8 @@ def run(
         reference: a target, such as `"cpu+fp64"`.
         candidate: a target, such as `"cuda+autocast-bf16"`.
         backward: also differentiate the output's `.loss`, or else the sum of the outputs.
-        cotangent: `"random"` weights that sum with fixed pseudo-random numbers.
+        cotangent: `"ones"` for that plain sum alone, or `"random"` for one with fixed
+            pseudo-random weights. By default the second is added where the first has no gradient.
         keep: a folder for both traces. Without it, they are kept only if the runs do not match.
         overwrite: replace traces that are already in `keep`.
         confirm: rerun with only the culprit corrected, to see whether the divergence goes.
@@ -118,7 +119,9 @@ def find_program(text: str, arguments: Sequence[str]) -> Program:
     return function
 
 
-def check_program(program: Program, target: Target | None, backward: bool, cotangent: str) -> None:
+def check_program(
+    program: Program, target: Target | None, backward: bool, cotangent: str | None
+) -> None:
     check_cotangent(cotangent, backward)
     if isinstance(program, Script):
         program.check(target)

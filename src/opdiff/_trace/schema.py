@@ -110,6 +110,7 @@ def packer(table: str) -> Callable[..., bytes]:
 
 
 IMPORTED_FROM, FIRST_STEP = "imported from", "first dumped step"  # keys of the environment
+COTANGENT = "cotangent"  # another: how `--backward` weighted the outputs
 BESIDE_NAMES = "results beside the named ones"  # another: "gradients" or "all"
 
 
