@@ -6,8 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from support import assert_match, blamed, trace_of
+from support import assert_match, blamed
 
 import opdiff
 
@@ -155,11 +154,6 @@ def test_dumps_that_do_not_fit_are_inconclusive(imported, dumps, cli):
     report = opdiff.compare(imported("statistics-L1"), "short.h5")
     assert report.verdict == "inconclusive"
     assert "different steps" in words(report)
-
-
-def test_an_imported_trace_does_not_compare_with_a_recorded_one(imported):
-    with pytest.raises(opdiff.OpdiffError, match="Record both sides, or dump both"):
-        opdiff.compare(imported("statistics-L1"), trace_of(lambda: torch.ones(3).tanh()))
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ def admit_pair(reference: Trace, candidate: Trace, ledger: Ledger) -> None:
     if reference.is_imported != candidate.is_imported:
         recorded = candidate if reference.is_imported else reference
         raise OpdiffError(
-            f"{recorded.path} was recorded and the other trace imported, so they hold different "
-            "kinds of op. Record both sides, or dump both."
+            f"{recorded.path} was recorded and the other side imported. Such traces are compared "
+            "one rank at a time: name a file on each side."
         )
     a, b = (trace.environment.get(COTANGENT) for trace in (reference, candidate))
     if a and b and a != b:

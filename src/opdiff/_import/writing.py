@@ -102,20 +102,36 @@ class StepWriter:
             self.summarised += 0 not in tensor.shape
             return NONE, (tensor.dtype, tensor.shape, repr(tensor.statistics))
         self.tensors += 1
-        data = elements.as_strided((elements.numel(),), (1,)).view(torch.uint8).numpy()
-        buffer = self._writer.buffer(data, xxhash.xxh3_128_intdigest(data.data))
+        buffer = stored(self._writer, elements)
         return buffer, (tensor.dtype, tensor.shape, buffer)
 
     def _value(self, tensor: Dumped, buffer: int, made_by: int, label: str) -> int:
-        writer, dtype = self._writer, tensor.dtype or torch.uint8
-        skipped = ONLY_STATISTICS if buffer == NONE and 0 not in tensor.shape else None
-        strides = torch.empty(tensor.shape, device="meta").stride()
-        layout = writer.layout(Layout(dtype, tensor.shape, strides, "unknown", skipped=skipped))
-        where = buffer, next(self._storages), made_by, made_by
-        serial = writer.value(layout, 0, *where, writer.string(label), schema.INITIALISED)
-        if skipped:
+        where = buffer, next(self._storages), made_by
+        serial = value_of(self._writer, tensor.dtype or torch.uint8, tensor.shape, *where, label)
+        if buffer == NONE and 0 not in tensor.shape:
             self._without_elements.add(serial)
         return serial
+
+
+def stored(writer: TraceWriter, contiguous: torch.Tensor) -> int:
+    data = contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8).numpy()
+    return writer.buffer(data, xxhash.xxh3_128_intdigest(data.data))
+
+
+def value_of(
+    writer: TraceWriter,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    buffer: int,
+    storage: int,
+    made_by: int,
+    label: str,
+) -> int:
+    skipped = ONLY_STATISTICS if buffer == NONE and 0 not in shape else None
+    strides = torch.empty(shape, device="meta").stride()
+    layout = writer.layout(Layout(dtype, shape, strides, "unknown", skipped=skipped))
+    where = buffer, storage, made_by, made_by
+    return writer.value(layout, 0, *where, writer.string(label), schema.INITIALISED)
 
 
 def _label(call: Call, tensor: Dumped) -> str:

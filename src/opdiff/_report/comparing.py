@@ -12,6 +12,7 @@ from opdiff._compare.jobs import check_job, compare_jobs
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import Progress, Side
+from opdiff._import.comparing import compare_with_dump
 from opdiff._ops.registry import check_tolerances
 from opdiff._report.ranks.report import RanksReport
 from opdiff._report.report import Report
@@ -56,6 +57,8 @@ def compare_files(
         return RanksReport(job, tolerance)
     with Trace(reference) as left, Trace(candidate) as right:
         traces: dict[Side, Trace] = {"reference": left, "candidate": right}
+        if left.is_imported != right.is_imported:
+            return Report(compare_with_dump(traces, tolerance, progress), traces, tolerance)
         outcome = compare_traces(left, right, tolerance, progress)
         if not (tolerance.is_given or left.is_imported):
             outcome = with_lone_collectives(outcome, traces)
