@@ -9,6 +9,7 @@ the exit status 1.
 
 import argparse
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -21,7 +22,7 @@ from pathlib import Path
 import torch
 import typer
 from fuzzing import corpus, mutations
-from fuzzing.capped import REFUSED, run_capped, status_of
+from fuzzing.capped import REFUSED, run_each_capped, status_of
 from fuzzing.cutting import cut_after
 from fuzzing.editing import FORMS, Editable
 
@@ -29,6 +30,7 @@ import opdiff
 from opdiff._cli import app, crashes
 
 PROGRAM = typer.main.get_command(app)
+BATCH = 100  # cases in one process
 
 
 def command(*words):
@@ -56,7 +58,8 @@ def exercise(choose, reference, candidate, spoiled):
         command("check", spoiled, *choose.choice([(), (), ("--on", "cpu")])),
         command("compare", reference, candidate, *tolerance, *outputs),
     ]
-    if statuses[-1] == 1 and statuses[-2] != REFUSED:
+    # It compares once more, and few mutations reach the culprit's op.
+    if statuses[-1] == 1 and statuses[-2] != REFUSED and choose.random() < 0.4:
         command("repro", reference, candidate, "--overwrite", *tolerance, *shrinking)
     return statuses
 
@@ -105,7 +108,8 @@ def spoil_dump(choose, pair, say):
     say(f"{pair[1].name}: {mutations.dump(choose, folder)}")
     if command("import", folder, "-o", "1.h5") == REFUSED:
         return [REFUSED]
-    return [0, *exercise(choose, imported(pair[0]), "1.h5", "1.h5")]
+    other = pair[0].with_name("recorded.h5") if choose.random() < 0.3 else imported(pair[0])
+    return [0, *exercise(choose, other, "1.h5", "1.h5")]
 
 
 def imported(dump):
@@ -115,6 +119,8 @@ def imported(dump):
 
 
 def run_case(number, pairs, dumps, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     os.chdir(folder)
     choose = random.Random(number)
 
@@ -127,6 +133,8 @@ def run_case(number, pairs, dumps, folder):
         statuses = cut_while_read(choose, pair, say)
     else:
         statuses = spoil_traces(choose, pair, say)
+    os.chdir(folder.parent)
+    shutil.rmtree(folder)
     return "refused" if REFUSED in (statuses[0], statuses[-1]) else "compared"
 
 
@@ -160,16 +168,16 @@ def main():
         pairs = [pair for pair in pairs if options.pairs in pair[1].name]
         dumps = [pair for pair in dumps if options.pairs in pair[1].name]
         warm_up(pairs)
-        for number in options.only or range(options.first, options.first + options.cases):
-            shutil.rmtree(folder := home / f"case{number}", ignore_errors=True)
-            folder.mkdir()
-            try:
-                outcomes[run_capped(lambda: run_case(number, pairs, dumps, folder))] += 1  # noqa: B023
-                shutil.rmtree(folder)
-            except ChildProcessError as bug:
-                outcomes["bugs"] += 1
-                done = "".join(file.read_text() for file in folder.glob("case.txt"))
-                print(f"case {number}: {bug}\n  {done}", flush=True)
+        numbers = options.only or range(options.first, options.first + options.cases)
+        for start in range(0, len(numbers), BATCH):
+            folders = {number: home / f"case{number}" for number in numbers[start:][:BATCH]}
+            cases = [functools.partial(run_case, n, pairs, dumps, f) for n, f in folders.items()]
+            for number, outcome in zip(folders, run_each_capped(cases), strict=True):
+                if isinstance(outcome, ChildProcessError):
+                    done = "".join(file.read_text() for file in folders[number].glob("case.txt"))
+                    print(f"case {number}: {outcome}\n  {done}", flush=True)
+                outcomes["bugs" if isinstance(outcome, ChildProcessError) else outcome] += 1
+            print(f"{outcomes.total():,} of {len(numbers):,}", file=sys.stderr, flush=True)
     print(", ".join(f"{outcome}: {count:,}" for outcome, count in outcomes.most_common()))
     return int("bugs" in outcomes)
 

@@ -86,6 +86,12 @@ def test_one_number_cannot_stand_for_billions(trace):
     assert "too large" in skips(trace)
 
 
+def test_what_an_op_wrote_cannot_be_a_large_expansion(trace):
+    written = trace.operands(trace.find("aten.tanh"))[-1]
+    trace.update(written, "layout", shape=[1 << 11, 1 << 11], strides=[0, 0])
+    assert "too large" in skips(trace)
+
+
 def test_an_argument_cannot_ask_for_more_memory_than_the_recorded_result_took(trace):
     trace.update(trace.find("aten.repeat"), "arguments", repeats=[1 << 14, 1 << 14, 1, 1])
     assert "sizes that do not fit its output" in skips(trace)

@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import json
+import math
 import os
 import re
 import resource
 import signal
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -51,41 +54,65 @@ def status_of(work):
 
 def run_capped(work):
     """Returns what `work` returned, a line of text, or else raises `ChildProcessError`."""
-    with tempfile.TemporaryFile("w+", errors="backslashreplace") as answer:
-        if not (child := os.fork()):
-            os._exit(_serve(work, answer))
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        answer.seek(0)
+    (outcome,) = run_each_capped([work])
+    if isinstance(outcome, ChildProcessError):
+        raise outcome
+    return outcome
+
+
+def run_each_capped(works):
+    """Yields each one's line of text, or a `ChildProcessError`.
+
+    They share a process until one fails, since touching a forked heap costs more than a case.
+    """
+    while works:
+        with tempfile.TemporaryFile("w+") as answers:
+            if not (child := os.fork()):
+                os._exit(_serve(works, answers))
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            answers.seek(0)
+            outcomes = [json.loads(line) for line in answers]
         if status:
-            raise ChildProcessError(answer.read() or f"killed by {signal.Signals(-status).name}")
-        return answer.read()
+            why = outcomes.pop() if status > 0 else f"killed by {signal.Signals(-status).name}"
+            outcomes.append(ChildProcessError(why))
+        yield from outcomes
+        works = works[len(outcomes) :]
 
 
-def _serve(work, answer):
+def _serve(works, answers):
     def stop(*_):
         raise OutOfTime
 
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + MEMORY, mapped + MEMORY))
-    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 1))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGXCPU, stop)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(20 * SECONDS)  # for a wait, which takes no CPU time
     _note_failed_allocations()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for work in works:
+        most = math.ceil(time.process_time()) + SECONDS
+        resource.setrlimit(resource.RLIMIT_CPU, (most, resource.RLIM_INFINITY))
+        signal.setitimer(signal.ITIMER_PROF, SECONDS + 3)  # for a kernel that never returns
+        signal.alarm(100 * SECONDS)  # for a wait, which takes no CPU time
+        text, status = _attempt(work, before)
+        print(json.dumps(text), file=answers, flush=True)
+        if status:
+            return status
+    return 0
+
+
+def _attempt(work, memory_before):
     try:
-        text, status = str(work()), 0
-        if (
-            grown := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-        ) << 10 > MEMORY / 2:
+        text = str(work())
+        grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory_before
+        if grown << 10 > MEMORY / 2:
             raise MemoryError(f"it took {grown >> 10} MiB")
+        return text, 0
     except BaseException as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if "/opdiff/" in f.filename]
         places = " < ".join(
             f"{f.filename.split('/opdiff/')[-1]}:{f.lineno}" for f in frames[:-4:-1]
         )
-        text, status = f"{type(error).__name__} at {places}\n{error!s:.300}", 1
-    answer.write(text)
-    answer.flush()
-    return status
+        return f"{type(error).__name__} at {places}\n{error!s:.300}", 1

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import runpy
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import faults
 import torch
@@ -102,6 +104,10 @@ def build(folder):
     if not (folder / "dumps").exists():
         with tarfile.open(DUMPS) as tar:
             tar.extractall(folder / "dumps", filter="data")
+    if not (recorded := folder / "dumps/recorded.h5").exists():
+        idle = SimpleNamespace(start=lambda **_: None, stop=lambda: None, step=lambda: None)
+        train = runpy.run_path(str(DUMPS.with_name("dumped_model.py")))["train"]
+        train(idle, [], steps=1, recording=opdiff.record(recorded))
     dumps = [tuple(folder / "dumps" / name for name in pair) for pair in DUMP_PAIRS]
     pairs = []
     for program in (images, text, assorted, indexing, large, compiled):

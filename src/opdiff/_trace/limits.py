@@ -24,6 +24,7 @@ MOST_ELEMENTS = 1 << 40
 # An expansion costs no bytes in the file, yet judging it takes memory for every element.
 FREE_EXPANSION = 1 << 24
 FREE_EXPANSION_IN_SKETCHES = 1 << 26  # which are not replayed, and store no large tensor
+FREE_EXPANSION_OF_A_RESULT = 1 << 20  # what an op wrote does not overlap, and twins copy it
 MOST_EXPANSION = 256
 
 _NAMES = {
@@ -80,15 +81,16 @@ def _check_buffers(buffers: Table, heap_size: int) -> None:
         raise ValueError("a buffer's size is not that of its bytes")
 
 
-def largest_expansion(tables: Tables) -> int:
+def largest_expansion(tables: Tables, *, is_written: bool) -> int:
     """The gradient of a sum is one number, expanded to the size of some tensor that is stored."""
-    free = FREE_EXPANSION_IN_SKETCHES if "sketches" in tables else FREE_EXPANSION
+    free = FREE_EXPANSION_OF_A_RESULT if is_written else FREE_EXPANSION
+    free = FREE_EXPANSION_IN_SKETCHES if "sketches" in tables else free
     return max(free, int(tables["buffers"]["stored"].max(initial=0)))
 
 
-def is_overexpanded(layout: Layout, largest: int) -> bool:
-    count = math.prod(layout.shape)
-    return count > largest and count > MOST_EXPANSION * span(layout.shape, layout.strides)
+def is_overexpanded(layout: Layout, largest: int, *, is_written: bool) -> bool:
+    count, most = math.prod(layout.shape), 1 if is_written else MOST_EXPANSION
+    return count > largest and count > most * span(layout.shape, layout.strides)
 
 
 def _finite(text: str) -> float:

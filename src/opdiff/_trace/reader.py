@@ -39,7 +39,9 @@ class Trace:
             raise
         for name in ("ops", "values", "operands"):
             self._tables[name] = narrowed(self._tables[name])
-        self._largest_expansion = limits.largest_expansion(self._tables)
+        self._largest_expansion = {
+            each: limits.largest_expansion(self._tables, is_written=each) for each in (False, True)
+        }
         self._indices = range(len(self))
         self.columns = Columns(self.path, self._tables)
         self._string = functools.lru_cache(1 << 15)(self._read_string)
@@ -215,7 +217,9 @@ class Trace:
         if not (skipped or 0 in layout.shape or self._heap.holds(buffer)):
             missing = SKETCHED if self.level == "sketch" else "not stored"
             skipped = "uninitialised" if state == schema.UNINITIALISED else missing
-        if not skipped and limits.is_overexpanded(layout, self._largest_expansion):
+        is_written = NONE != writer == producer
+        largest = self._largest_expansion[is_written]
+        if not skipped and limits.is_overexpanded(layout, largest, is_written=is_written):
             skipped = "too large"
         return Value(
             serial=serial,
