@@ -37,13 +37,19 @@ def attached(recorder: Recorder) -> Iterator[None]:
         recorder.distributed = Distributed(recorder, stack)
         _follow_modules(stack)
         # A compiled `step` must run these hooks, not trace them.
-        before, after = map(torch.compiler.disable, (mark_closure, lambda *_: recorder.end_step()))
+        before, after = map(torch.compiler.disable, (mark_closure, lambda *_: _end_step(recorder)))
         stack.enter_context(register_optimizer_step_pre_hook(before))
         stack.enter_context(register_optimizer_step_post_hook(after))
         _follow_threads(recorder, stack)
         _follow_compiled_code(recorder, stack)
         stack.enter_context(pushed(RecordingMode(recorder, thread=0)))
         yield
+
+
+def _end_step(recorder: Recorder) -> None:
+    if recorder.mirrors.exist and (mode := active_mode(recorder)):
+        mode.write_back_weights()
+    recorder.end_step()
 
 
 def _sees_stand_ins() -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves
 
-from opdiff._devices.backend import backend_of
+from opdiff._devices.backend import backend_of, builds_graphs
 
 
 def _key_set(keys: Iterable[DispatchKey]) -> DispatchKeySet:
@@ -23,6 +23,7 @@ def _key_set(keys: Iterable[DispatchKey]) -> DispatchKeySet:
 
 
 _LAZY_VALUES = _key_set([DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor])
+_FUNCTIONALIZE = DispatchKeySet(DispatchKey.Functionalize)
 _AUTOCAST = [getattr(DispatchKey, name) for name in dir(DispatchKey) if name.startswith("Autocast")]
 _WHOLE_LAYERS = ("aten::_transformer_encoder_layer_fwd",)
 
@@ -46,11 +47,23 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.overrides.enable_reentrant_dispatch():
             off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
         excluded -= _autocast_passed_through(func) - off_for_the_caller
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+    included = torch._C._dispatch_tls_local_include_set()
+    if "device" in kwargs and _enters_a_graph(args, kwargs["device"]):
+        with torch.overrides.enable_reentrant_dispatch():
+            off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
+        excluded -= _FUNCTIONALIZE - off_for_the_caller - included
+    with torch._C._ForceDispatchKeyGuard(included, excluded):
         result = func(*args, **kwargs)
     if (place := _non_blocking_place(func)) is not None:
         _await_copy(place, args, kwargs, result)
     return result
+
+
+def _enters_a_graph(args: tuple[Any, ...], device: Any) -> bool:
+    """With Functionalize off, such a device makes a bare tensor, on which every view fails."""
+    if not (isinstance(device, torch.device) and builds_graphs(device)):
+        return False
+    return all(leaf.is_cpu for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
 
 
 @functools.cache

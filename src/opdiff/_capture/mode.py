@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opdiff._capture.following import SELECTIONS
 from opdiff._capture.kernels import run_kernel
-from opdiff._capture.mirrors import Mirrors
+from opdiff._capture.mirrors import view_behind
 from opdiff._capture.places import Scope
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature, signature_of
+from opdiff._trace.sketches import unobserved
 
 ORDINARY = object()
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -38,7 +39,6 @@ class RecordingMode(QuietMode):
         self.thread = thread
         self.scope = scope
         self.made: list[weakref.ref[torch.Tensor]] | None = None  # inside `opdiff.opaque`
-        self._mirrors = Mirrors()
 
     def __torch_dispatch__(
         self,
@@ -55,7 +55,13 @@ class RecordingMode(QuietMode):
             result = distributed.dispatch(self, func, signature, types, args, kwargs)
             if result is not ORDINARY:
                 return result
-        if types or self._mirrors.exist or recorder.intervenes or self.made is not None:
+        if (
+            types
+            or recorder.mirrors.exist
+            or recorder.intervenes
+            or self.made is not None
+            or _leaves_the_host(args, kwargs)
+        ):
             return self._dispatch_with_care(func, signature, args, kwargs)
         is_quick = signature.is_ordinary and recorder.takes_short_cuts and not self.scope
         if is_quick and not torch._C._is_torch_function_mode_enabled():
@@ -69,27 +75,46 @@ class RecordingMode(QuietMode):
                 raise
         if call is not None:
             is_tensor = type(result) is torch.Tensor
-            shown = result if is_tensor else self._mirrors.after(func, signature, {}, result)
+            shown = result if is_tensor else recorder.mirrors.after(func, signature, {}, result)
             recorder.finish(call, shown)
         return result
+
+    def write_back_weights(self) -> None:
+        """As on other devices, an optimizer's step then updates the memory that has the name."""
+        copy, recorder = torch.ops.aten.copy_.default, self.recorder
+        for pair in recorder.mirrors.replaced_weights():
+            with unobserved():
+                signature = signature_of(copy)
+                assert signature is not None
+                call = recorder.begin(signature, {}, self.thread, None, pair)
+                recorder.finish(call, copy(*pair))
 
     def _dispatch_with_care(
         self, func: Any, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """With subclasses, inside `opdiff.opaque`, or where an option changes what ops give."""
+        """With devices or subclasses, inside `opdiff.opaque`, or where an option changes ops."""
         recorder, arguments = self.recorder, signature.bind(args, kwargs)
         if recorder.correction and recorder.is_open:
             corrected = recorder.correction.before(recorder.next_index, signature.name, arguments)
             if corrected is not arguments:
                 args, kwargs, arguments = (), corrected, corrected
-        call = recorder.begin(signature, self._mirrors.before(arguments), self.thread, self.scope)
+        shown = recorder.mirrors.before(arguments) if recorder.is_open else arguments
+        if shown is not arguments and (view := view_behind(func)):
+            result = run_kernel(func, args, kwargs)
+            if recorder.mirrors.takes_as_views(view, arguments, result):
+                signature = signature_of(view) or signature
+            call = recorder.begin(signature, shown, self.thread, self.scope)
+            recorder.finish(call, tree_map_only(torch.Tensor, recorder.mirrors.of, result))
+            return result
+        call = recorder.begin(signature, shown, self.thread, self.scope)
         try:
             run = recorder.synced.run if recorder.synced else None
             result = run(signature, func, args, kwargs) if run else run_kernel(func, args, kwargs)
         except BaseException:
             recorder.finish(call, None, raised=True)
             raise
-        recorder.finish(call, self._mirrors.after(func, signature, arguments, result))
+        if call is not None:
+            recorder.finish(call, recorder.mirrors.after(func, signature, arguments, result))
         if self.made is not None:
             self.made += (
                 weakref.ref(t) for t in tree_leaves(result) if isinstance(t, torch.Tensor)
@@ -97,6 +122,14 @@ class RecordingMode(QuietMode):
         if call and signature.name in SELECTIONS and self.scope is None and not signature.writes:
             return recorder.follow(call, arguments, result)
         return result
+
+
+def _leaves_the_host(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    for item in args:
+        first = item[0] if type(item) is list and item else item
+        if isinstance(first, torch.Tensor) and not first.is_cpu:
+            return True
+    return "device" in kwargs and getattr(kwargs["device"], "type", "cpu") != "cpu"
 
 
 def is_tracing() -> bool:

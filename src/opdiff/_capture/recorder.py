@@ -14,6 +14,7 @@ from opdiff._capture.calls import Call, Correction, Distribution
 from opdiff._capture.following import Follower
 from opdiff._capture.forms import Forms
 from opdiff._capture.kernels import run_kernel
+from opdiff._capture.mirrors import Mirrors
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
 from opdiff._capture.naming import named_tensors
 from opdiff._capture.packed_values import PackedValues
@@ -24,6 +25,7 @@ from opdiff._capture.stacks import Stack
 from opdiff._capture.storing import Storing, warn
 from opdiff._capture.syncing import SyncedRandomness
 from opdiff._capture.wrappers import local_of
+from opdiff._devices.backend import GRAPH_DEVICES
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.switches import switched_on
 from opdiff._ops.traits import functional_name
@@ -33,6 +35,11 @@ from opdiff._trace.filters import Filter
 from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
 from opdiff._trace.schema import FOLLOWED
 from opdiff._trace.writer import Place, TraceWriter
+
+_UNFUSED = (
+    "On {}, reading each op's result made that op run alone. Nothing was fused, so a fault or a "
+    "rounding that only fusion brings about is not in this trace"
+)
 
 
 class Recorder:
@@ -51,7 +58,9 @@ class Recorder:
         self.synced: SyncedRandomness | None = None
         self.follower: Follower | None = None
         self.modules = Modules()
+        self.mirrors = Mirrors(self._note_copy)
         self._writer, self._storing = writer, storing
+        self._graph_devices: set[str] = set()
         self._lock = threading.RLock()
         self._forms = Forms(writer)
         self._values = PackedValues(writer, storing)
@@ -193,7 +202,19 @@ class Recorder:
     def label(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
         with self._bookkeeping():
             for name, tensor in tensors:
-                self._values.label(local_of(tensor), name)
+                self._values.label(self.mirrors.of_weight(local_of(tensor)), name)
+
+    def shown(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor that is recorded for one that the program holds."""
+        return self.mirrors.of(local_of(tensor))
+
+    def _note_copy(self, copy: torch.Tensor, device: str) -> None:
+        with self._bookkeeping():
+            self._values.take_as_copy(copy, device)
+            kind = device.partition(":")[0]
+            if kind in GRAPH_DEVICES and kind not in self._graph_devices:
+                self._graph_devices.add(kind)
+                self.note("remark", {"text": _UNFUSED.format(kind)})
 
     def has_run(self, thread: int) -> bool:
         return thread in self._last_place
@@ -389,7 +410,7 @@ class Recorder:
         if self._storing.zoom and signature.name != GRAPH_BUFFER:
             self._storing.count_op()
         if where.leaf is not None and outputs and self.distributed.makes_gradient(call):
-            self._add_gradient(local_of(where.leaf), outputs[0], where.place)
+            self._add_gradient(self.shown(where.leaf), outputs[0], where.place)
         if where.ends_step:
             self.end_step()
         elif ended_a_block:

@@ -3,10 +3,11 @@
 import torch
 
 from opdiff._capture.memory import byte_range
-from opdiff._devices.backend import is_being_captured
+from opdiff._devices.backend import builds_graphs, is_being_captured
 from opdiff._trace import Layout
 
 NO_DATA = "tensor without data"
+_CPU = torch.device("cpu")
 
 
 def skip_reason(tensor: torch.Tensor) -> str | None:
@@ -23,8 +24,13 @@ def skip_reason(tensor: torch.Tensor) -> str | None:
         return NO_DATA
     if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
         return NO_DATA
-    if tensor.numel() and byte_range(tensor)[1] > tensor.untyped_storage().nbytes():
+    if not tensor.is_cpu and builds_graphs(tensor.device):
+        return NO_DATA
+    storage = tensor.untyped_storage()
+    if tensor.numel() and byte_range(tensor)[1] > storage.nbytes():
         return NO_DATA  # FSDP frees the storage under a live parameter
+    if tensor.is_cpu and storage.nbytes() and not (storage.device == _CPU and storage.data_ptr()):
+        return NO_DATA
     return "graph capture" if is_being_captured(tensor) else None
 
 

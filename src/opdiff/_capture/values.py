@@ -37,7 +37,8 @@ class Held(Protocol):
 class _Entry(weakref.ref[torch.UntypedStorage]):
     """What is known of a live storage, whose Python object lives exactly as long as it does."""
 
-    __slots__ = "key", "label", "memory"
+    __slots__ = "device", "key", "label", "memory"
+    device: str  # the one that this is a host copy from, if any
     key: int
     label: str
     memory: Memory | None
@@ -87,6 +88,9 @@ class Values(abc.ABC):
     def label(self, tensor: torch.Tensor, name: str) -> None:
         if held := self._held(tensor):
             held.label = held.label or name
+
+    def take_as_copy(self, tensor: torch.Tensor, device: str) -> None:
+        self._entry(tensor).device = device
 
     def label_of(self, tensor: torch.Tensor) -> str:
         return held.label if (held := self._held(tensor)) else ""
@@ -149,6 +153,8 @@ class Values(abc.ABC):
         serials = []
         try:
             for tensor in tensors:
+                if not tensor.is_cpu:
+                    return None
                 storage = tensor.untyped_storage()
                 entry = self._entries[id(storage)]
                 memory: Any = entry.memory
@@ -172,6 +178,8 @@ class Values(abc.ABC):
 
     def output_fresh(self, tensor: torch.Tensor, place: Place) -> int | None:
         """As `output`, but quicker, for new memory on the CPU in a familiar layout."""
+        if not tensor.is_cpu:
+            return None
         try:
             storage = tensor.untyped_storage()
             offset: Any = tensor.storage_offset()
@@ -181,7 +189,7 @@ class Values(abc.ABC):
             size, address = storage.nbytes(), storage.data_ptr()
         except (KeyError, RuntimeError):
             return None
-        is_new = tensor.is_cpu and address and id(storage) not in self._entries
+        is_new = address and id(storage) not in self._entries
         if not (is_new and 0 < (offset + reach) * item <= size and self._storing.keeps(size)):
             return None
         writer, data = self._writer, byte_array(size).from_address(address)
@@ -407,7 +415,8 @@ class Values(abc.ABC):
                 size = storage.nbytes()
                 if storage.data_ptr() and (offset + reach) * item <= size:
                     entry = self._entries.get(id(storage)) or self._new_entry(storage)
-                    return entry, size, (layout, offset)  # type: ignore[return-value]
+                    if not entry.device:
+                        return entry, size, (layout, offset)  # type: ignore[return-value]
             except (KeyError, RuntimeError):
                 pass
         if reason := skip_reason(tensor):
@@ -420,7 +429,7 @@ class Values(abc.ABC):
 
     def _new_entry(self, storage: torch.UntypedStorage) -> _Entry:
         entry = self._entries[id(storage)] = _Entry(storage, self._forget)
-        entry.key, entry.label, entry.memory = id(storage), "", None
+        entry.key, entry.label, entry.memory, entry.device = id(storage), "", None, ""
         return entry
 
     def _keeper(self, memory: Memory) -> TraceWriter | None:
@@ -468,16 +477,17 @@ class Values(abc.ABC):
         return seen[0]
 
     def _geometry(self, tensor: torch.Tensor) -> Geometry:
-        dtype, shape, strides, device = tensor.dtype, tensor.size(), tensor.stride(), tensor.device
+        dtype, shape, strides = tensor.dtype, tensor.size(), tensor.stride()
+        device = (origin := self._entry(tensor).device) or tensor.device
         flags = tensor.is_conj(), tensor.is_neg()
         if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
             layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
             number = self._layouts[key] = self._writer.layout(layout)
             self.has_complex |= dtype.is_complex
-            if tensor.is_cpu:
+            if tensor.is_cpu and not origin:
                 reach = span(shape, strides)
                 self._host_layouts[dtype, shape, strides, *flags] = number, reach, dtype.itemsize
-            if device not in self._devices:
+            if not isinstance(device, str) and device not in self._devices:
                 self._devices.add(device)
                 self._writer.note("environment", {f"device {device}": describe_device(device)})
         return number, int(tensor.storage_offset())

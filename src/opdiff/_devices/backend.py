@@ -14,6 +14,7 @@ import xxhash
 from opdiff._trace.schema import Bytes
 
 _MISSING_CAPABILITY = (AttributeError, NotImplementedError, RuntimeError, TypeError, AssertionError)
+GRAPH_DEVICES = "lazy", "xla"
 # Ascend's private storage formats, such as FRACTAL_NZ (29), and the plain one behind each.
 _PLAIN_FORMATS = {
     **dict.fromkeys((3, 4, 12), 0),
@@ -118,6 +119,11 @@ def host_bytes(tensor: torch.Tensor, start: int, end: int) -> Bytes:
         address = tensor.untyped_storage().data_ptr()
         return np.frombuffer(byte_array(end - start).from_address(address + start), np.uint8)
     return backend_of(tensor.device).read(tensor, start, end)
+
+
+def builds_graphs(device: torch.device) -> bool:
+    """Its ops only add to a graph, which runs when a value is needed. Its storage is for show."""
+    return device.type in GRAPH_DEVICES
 
 
 def is_being_captured(tensor: torch.Tensor) -> bool:

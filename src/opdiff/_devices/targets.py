@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import importlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from opdiff._devices.backend import GRAPH_DEVICES
 from opdiff._errors import OpdiffError
 
 _CASTS = {
@@ -75,6 +77,8 @@ class Target:
     def device(self) -> torch.device:
         """The device, which must be present. The user's code may have registered it."""
         kind = self.device_name.partition(":")[0]
+        if kind in GRAPH_DEVICES:
+            return _started(kind, self.device_name)
         if kind == "npu" and not hasattr(torch, "npu"):
             with contextlib.suppress(ImportError):
                 importlib.import_module("torch_npu")
@@ -109,6 +113,18 @@ class Target:
                 stack.enter_context(_assigned(torch.backends.cuda.matmul, "allow_tf32", True))
                 stack.enter_context(_assigned(torch.backends.cudnn, "allow_tf32", True))
             yield
+
+
+@functools.cache
+def _started(kind: str, name: str) -> torch.device:
+    """These have no module in `torch` to ask, and `lazy` raises if it is started twice."""
+    with contextlib.suppress(RuntimeError, ImportError):
+        if kind == "xla":
+            importlib.import_module("torch_xla")
+        elif not torch._C._dispatch_has_kernel_for_dispatch_key("aten::add.Tensor", "Lazy"):
+            importlib.import_module("torch._lazy.ts_backend").init()
+        return torch.ones(1).to(name).device
+    raise OpdiffError(f"The device {name} is not available: its back end does not start here.")
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ REARRANGEMENTS = (MOVES - names("_pin_memory _copy_from prims.device_put")) | na
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d alias_copy diagonal_copy expand_copy narrow_copy permute_copy
     split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy
-    view_copy opdiff.received
+    select_copy slice_copy split_copy opdiff.received
 """)
 EXACT = REARRANGEMENTS | names("""
     zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full

@@ -24,6 +24,7 @@ ALLOCATIONS = names("""
 MOVES = names("""
     _to_copy to type_as clone contiguous copy _copy_from lift_fresh_copy reshape flatten _pin_memory
     prims.convert_element_type prims.clone prims.device_put prims.copy_to prims.reshape
+    view_copy _unsafe_view
     opdiff.graph_outputs npu.npu_dtype_cast npu._npu_dtype_cast npu.npu_dtype_cast_backward
     npu._npu_dtype_cast_backward npu.npu_format_cast npu._npu_format_cast
 """)
@@ -149,4 +150,4 @@ KINKS: dict[str, tuple[str, ...]] = {
 COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional"})
 # Questions about a tensor's metadata, and profiler marks: not worth a record.
 UNRECORDED_NAMESPACES = frozenset({"prim", "profiler"})
-UNRECORDED = names("sym_is_contiguous npu.get_npu_format npu.get_storage_size")
+UNRECORDED = names("sym_is_contiguous _propagate_xla_data npu.get_npu_format npu.get_storage_size")

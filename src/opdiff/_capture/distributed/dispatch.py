@@ -19,7 +19,7 @@ from opdiff._capture.naming import named_tensors
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
 from opdiff._capture.skipping import skip_reason
-from opdiff._capture.wrappers import is_wrapper, local_of
+from opdiff._capture.wrappers import is_wrapper
 from opdiff._ops.collectives import COLLECTIVES, WAIT, WRAPPING_NAMESPACES, Collective
 
 
@@ -81,7 +81,7 @@ class Distributed:
     def add_results(self, name: str, root: str, outputs: Any, thread: int) -> None:
         """One that a collective has yet to deliver is added when it has."""
         for path, tensor in named_tensors(name, outputs):
-            local = local_of(tensor)
+            local = self.recorder.shown(tensor)
             add = functools.partial(self.recorder.add_results, path, root, local, thread)
             if self.flights.waiting and (flight := self.flights.holding([local])):
                 flight.on_landing.append(add)
