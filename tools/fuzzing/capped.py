@@ -17,7 +17,7 @@ from opdiff import OpdiffError
 from opdiff._check.replay import CannotReplay
 
 MEMORY = 2 << 30  # beyond what the process has when it forks
-SECONDS = 10
+SECONDS = 30  # of CPU time. A case is five commands, on tensors of up to 2**24 elements.
 REFUSED = "refused"
 
 
@@ -95,7 +95,7 @@ def _serve(works, answers):
         most = math.ceil(time.process_time()) + SECONDS
         resource.setrlimit(resource.RLIMIT_CPU, (most, resource.RLIM_INFINITY))
         signal.setitimer(signal.ITIMER_PROF, SECONDS + 3)  # for a kernel that never returns
-        signal.alarm(100 * SECONDS)  # for a wait, which takes no CPU time
+        signal.alarm(30 * SECONDS)  # for a wait, which takes no CPU time
         text, status = _attempt(work, before)
         print(json.dumps(text), file=answers, flush=True)
         if status:

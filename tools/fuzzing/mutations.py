@@ -352,7 +352,7 @@ def dump(random, folder):
 def _tensor_file(random, data):
     tensor, image = torch.load(io.BytesIO(data), weights_only=True), io.BytesIO()
     if random.random() < 0.5:
-        wide = torch.zeros(1, dtype=tensor.dtype).expand(random.choice([tensor.shape, (1 << 40,)]))
+        wide = torch.zeros((), dtype=tensor.dtype).expand(random.choice([tensor.shape, (1 << 40,)]))
         torch.save(random.choice([wide, [tensor], tensor.to_sparse(), tensor.to("meta")]), image)
         return image.getvalue()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(image, "w") as new:

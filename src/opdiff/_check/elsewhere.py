@@ -92,6 +92,8 @@ def _run(kernel: Any, op: Op, target: Target, device: torch.device) -> Op:
         returned = kernel(**arguments)
     except Exception:  # a device may refuse an op in any way it likes
         raise _Refused(f"does not run on {target}") from None
+    if len(list(leaves(op.returned))) != len(list(leaves(returned))):
+        raise _Refused(f"gives another number of results on {target}")
     produced = {after: tensors[before] for before, after in op.written.items()}
     for slot, tensor in zip(leaves(op.returned), leaves(returned), strict=True):
         if isinstance(slot, Slot):

@@ -238,7 +238,8 @@ class Twin(Rerun):
     def _overwritten(self, value: Value, earlier: Value | None) -> Tensor:
         if earlier and self._is_garbage(earlier):
             return self._garbage(value)
-        if not earlier or earlier.skipped or earlier.storage_bytes != value.storage_bytes:
+        is_readable = earlier and not (earlier.skipped or is_raw(earlier.dtype))
+        if not (earlier and is_readable) or earlier.storage_bytes != value.storage_bytes:
             return super()._overwritten(value, None)
         if (memory := self._shadow(earlier)) is None:
             memory = self._memory(earlier)

@@ -139,7 +139,7 @@ class _History:
         if value.fills_storage or value.skipped:
             return value
         base = next(self.of(value.storage))
-        is_known = base.fills_storage and base.dtype == value.dtype
+        is_known = value.numel and base.fills_storage and base.dtype == value.dtype
         if not is_known or (base.state != "initialised" and not self._is_filled(value)):
             return value
         return dataclasses.replace(value, layout=base.layout, offset=base.offset, producer=None)

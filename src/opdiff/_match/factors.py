@@ -75,7 +75,7 @@ def mending_factor(parting: Parting, side: Side) -> Factor | None:
     ops = (each.op for each in reversed(way.own) if not only_moves(each.op))
     operands = {_key(op, name): Operand(op, name) for op in ops for name in _operands(op).values()}
     keys = sorted(operands, key=lambda key: operands[key].op.index)
-    with contextlib.suppress(RuntimeError):  # an op has no derivative
+    with contextlib.suppress(RuntimeError, IndexError):  # no derivative, or a forged index
         slopes, wanted = _slopes(parting, side, keys, gap)
         cosines = torch.cosine_similarity(slopes, wanted[None], eps=1e-300).abs().nan_to_num(0)
         for _ in range(_TRIED if keys else 0):

@@ -60,7 +60,7 @@ def load_tables(path: Path, file: io.FileIO) -> tuple[Tables, int]:
     try:
         tables, heap_start = _read(path, file)
         _check_references(tables)
-        check_tables(tables, os.fstat(file.fileno()).st_size - heap_start)
+        check_tables(tables, max(os.fstat(file.fileno()).st_size - heap_start, 0))
     except ForeignFile:
         raise TraceError(f"{path} is an HDF5 file, but not an opdiff trace.") from None
     except NewerFormat as version:

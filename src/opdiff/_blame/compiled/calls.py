@@ -47,7 +47,7 @@ class CompiledCalls:
         found = []
         for side, op in ops.items():
             self._reached[side] = op.index
-            if op.name in (GRAPH_OUTPUTS, UNSEEN_GRAPH):
+            if op.name in (GRAPH_OUTPUTS, UNSEEN_GRAPH) and side in self._judges:
                 sketched = self._sketched.get(side) if op.name == GRAPH_OUTPUTS else None
                 found.append((sketched or self._judges[side]).judge(op))
         findings = [finding for finding in found if finding]
