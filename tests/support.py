@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import opdiff
@@ -70,3 +71,7 @@ def call_cli(capfd, monkeypatch, *args):
     except SystemExit as request:
         return subprocess.CompletedProcess(args, request.code or 0, *capfd.readouterr())
     raise AssertionError("the command did not exit")
+
+
+def needs_torch(version, why):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {why}")

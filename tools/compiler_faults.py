@@ -1,11 +1,12 @@
 """Faults planted in Inductor itself. Each makes one aten op's result too large, until it exits."""
 
 import contextlib
-import warnings
 from unittest import mock
 
 import torch
 from torch._inductor import config, decomposition, lowering
+
+from opdiff._quiet import no_warnings
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def in_a_pass(op, factor):
             scaled.meta = dict(node.meta)
             node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
 
-    with config.patch(post_grad_custom_post_pass=rescale), warnings.catch_warnings(action="ignore"):
+    with config.patch(post_grad_custom_post_pass=rescale), no_warnings():
         yield
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
-import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+from opdiff._quiet import no_warnings
 
 
 def scaled(by):
@@ -52,15 +53,34 @@ def planted(name, spoil, *, call=None, when=None):
 
     `when` takes the op's arguments, and says whether the call counts.
     """
-    real, calls = torch.library.get_kernel(f"aten::{name}", "CPU"), itertools.count()
+    (key, real), calls = place_for(name), itertools.count()
 
     def faulty(keys, *args, **kwargs):
-        result = real.call_boxed(keys, *args, **kwargs)
+        result = real(keys, *args, **kwargs)
         if (when is None or when(*args, **kwargs)) and call in (None, next(calls)):
             spoil(next(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)))
         return result
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
-            library.impl(name, faulty, "CPU", with_keyset=True)
+        with no_warnings():  # about overriding a kernel
+            library.impl(name, faulty, key, with_keyset=True)
         yield
+
+
+def place_for(name):
+    """A dispatch key beneath the recorder's, and how to call the real kernel from there."""
+    if hasattr(torch.library, "get_kernel"):
+        return "CPU", torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    beneath = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # which a factory's keys lack
+
+    def real(keys, *args, **kwargs):
+        if str(kwargs.get("device")) == "meta":
+            return op.redispatch(
+                torch._C.DispatchKeySet(torch._C.DispatchKey.Meta), *args, **kwargs
+            )
+        return op.redispatch(keys & beneath | cpu, *args, **kwargs)
+
+    return "BackendSelect", real

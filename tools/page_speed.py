@@ -4,7 +4,7 @@ A small network trains in float64 and in float32, so nearly every row has figure
 """
 
 import argparse
-import contextlib
+import os
 import statistics
 import tempfile
 import time
@@ -92,7 +92,8 @@ def main():
     parser.add_argument("--keep", type=Path, help="work in this folder, and reuse what is in it")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(options.keep or folder):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(options.keep or folder)
         if not Path("report.html").exists():
             measure(options.ops)
         browse("report.html")

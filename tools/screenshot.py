@@ -1,6 +1,6 @@
 """Remakes docs/images/report.png: the top of the page for the model of `opdiff demo`."""
 
-import contextlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -14,7 +14,8 @@ WIDTH = 1180
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
         opdiff.run(build, "cpu", "cpu+fp16", keep="traces").write_html("report.html")
         with start_chromium() as browser:
             browser.execute_cdp_cmd("Emulation.setScrollbarsHidden", {"hidden": True})

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from recording_support import all_bits, recorded
+from support import needs_torch
 from torch import nn
 from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
@@ -41,7 +42,14 @@ def attention():
 
 
 @pytest.mark.parametrize(
-    ("program", "name"), [(branch, "cond"), (loop, "while_loop"), (attention, "flex_attention")]
+    ("program", "name"),
+    [
+        pytest.param(
+            branch, "cond", marks=needs_torch("2.9", "its backward runs the branches again")
+        ),
+        pytest.param(loop, "while_loop", marks=needs_torch("2.9", "it has no backward")),
+        (attention, "flex_attention"),
+    ],
 )
 def test_a_higher_order_op_is_recorded_whole_and_works_the_same_afterwards(program, name):
     with recorded() as run:

@@ -471,7 +471,8 @@ def test_recording_adds_no_warning():
         torch.set_warn_always(True)
 
         def caught():
-            with warnings.catch_warnings(record=True, action="always") as found:
+            with warnings.catch_warnings(record=True) as found:
+                warnings.simplefilter("always")
                 for each in packed:
                     each.clone()
             return [str(warning.message) for warning in found]

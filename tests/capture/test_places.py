@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from recording_support import all_bits, recorded, run_script
+from support import needs_torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
@@ -274,6 +275,7 @@ def test_code_without_a_file_has_a_line_number_and_no_text():
     assert (str(run[0].source), run[0].source.code) == ("<string>:2", "")
 
 
+@needs_torch("2.10", "no device can be written in Python")
 def test_an_out_of_tree_device_is_recorded_and_its_code_is_never_the_source():
     Path("project").mkdir()
     Path("project/__init__.py").touch()

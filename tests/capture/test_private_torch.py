@@ -67,7 +67,7 @@ def test_a_recording_leaves_nothing_attached():
             ThreadPoolExecutor.submit,
             eval_frame._callback_from_stance,
             torch._C._len_torch_dispatch_stack(),
-            torch.nn.modules.module._has_any_global_hook(),
+            len(torch.nn.modules.module._global_forward_hooks),
         )
 
     before = attachments()

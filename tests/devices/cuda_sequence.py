@@ -6,13 +6,13 @@ A trace made this way shows the names, arguments and output shapes of a CUDA run
 import contextlib
 import dataclasses
 import math
-import warnings
 from unittest import mock
 
 import torch
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from opdiff._quiet import no_warnings
 from opdiff._trace.writer import TraceWriter
 
 aten = torch.ops.aten
@@ -147,7 +147,7 @@ def as_on_cuda(attention="flash", spoiled=None):
         "dropout": lambda x, p, *_: aten.native_dropout(x, p, True)[0] if p else x,
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+        with no_warnings():  # about overriding a kernel
             for name, compute in KERNELS.items():
                 kernel = _by_name(getattr(aten, name).default, compute, (spoiled or {}).get(name))
                 library.impl(name, kernel, "CPU")

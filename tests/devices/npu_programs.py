@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -20,6 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import opdiff
+from opdiff._quiet import no_warnings
 
 npu = torch.ops.npu
 PROGRAMS = {}
@@ -65,7 +65,7 @@ def spoiled(name, spoil):
         return result
 
     with torch.library._scoped_library(namespace, "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             library.impl(op, faulty, "PrivateUse1", with_keyset=True)
         yield
 
@@ -261,7 +261,7 @@ def inference(device):
 @program()
 def double(device):
     (x,) = data(device, (6, 16))
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         finish(x.double().softmax(-1))
 
 

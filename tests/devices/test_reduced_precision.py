@@ -1,7 +1,6 @@
 """TF32, in traces labelled as CUDA's, from CPU kernels that round as its matrix units may."""
 
 import contextlib
-import warnings
 from unittest import mock
 
 import pytest
@@ -15,6 +14,7 @@ import opdiff
 from opdiff._check import modes, rating
 from opdiff._check.kernels import check_kernel
 from opdiff._devices.environment import saturation_key
+from opdiff._quiet import no_warnings
 
 SWITCH = 'torch.backends.cuda.matmul.fp32_precision = "ieee"'
 
@@ -64,7 +64,7 @@ def cuda_kernel(name, compute, spoil=None, precision="tf32"):
 
     matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
     with torch.library._scoped_library("aten", "IMPL") as library, labelled_cuda():
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             library.impl(name, kernel, "CPU", with_keyset=True)
         matmul.fp32_precision = precision
         try:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from faults import noisy, one_element, planted, scaled, swapped_rows
+from faults import noisy, one_element, place_for, planted, scaled, swapped_rows
 from support import assert_match, blamed, line_of, trace_of, trace_on
 from torch import nn
 from torch.nn import functional as F
@@ -112,16 +112,16 @@ def test_cast_that_truncates_is_wrong():
     def program():
         return x.bfloat16() * 2
 
-    real = torch.library.get_kernel("aten::copy_", "CPU")
+    key, real = place_for("copy_")
     with torch.library._scoped_library("aten", "IMPL") as library:
 
         def copy(keys, target, source, *rest):
             if target.dtype == torch.bfloat16 and source is x:
                 truncate(target)
                 return target
-            return real.call_boxed(keys, target, source, *rest)
+            return real(keys, target, source, *rest)
 
-        library.impl("copy_", copy, "CPU", with_keyset=True)
+        library.impl("copy_", copy, key, with_keyset=True)
         wrong = trace_of(program)
     assert blamed(opdiff.compare(trace_of(program), wrong)) == ("aten._to_copy", "kernel")
 

@@ -60,9 +60,7 @@ def test_everything_is_put_back(profile, fails):
     assert model.training and model.norm.training and not hasattr(model, "made")
     assert model.norm.weight.grad is gradient and gradient.tolist() == [7] * 8
     assert model.norm.bias.grad is None
-    assert not (
-        torch.nn.modules.module._has_any_global_hook() or torch.autograd._profiler_enabled()
-    )
+    assert not (torch.nn.modules.module._global_forward_hooks or torch.autograd._profiler_enabled())
 
 
 def test_a_pending_backward_pass_still_works(profile):

@@ -7,19 +7,20 @@ import runpy
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import place_for
 from support import ROOT, call_cli, trace_of, trace_on
 from torch import nn
 
 import opdiff
 from opdiff._errors import OpdiffError
 from opdiff._ops.registry import REGISTERED
+from opdiff._quiet import no_warnings
 from opdiff._report.reproducer import write_reproducer
 from opdiff._trace import Trace
 
@@ -29,18 +30,18 @@ HOSTILE = "\"\"\"'''\nraise SystemExit(7)\r\\ {1/0} \x1b[2J é"
 @contextlib.contextmanager
 def planted(name, spoil):
     """Beneath the recorder, `spoil(result, *args)` changes what a CPU kernel returns."""
-    real = torch.library.get_kernel(f"aten::{name}", "CPU")
+    key, real = place_for(name)
 
     def faulty(keys, *args, **kwargs):
-        result = real.call_boxed(keys, *args, **kwargs)
+        result = real(keys, *args, **kwargs)
         first = args[0][0] if isinstance(args[0], list) else args[0]
         if first.dtype not in (torch.float64, torch.complex128):  # the reference stays right
             spoil(result[0] if isinstance(result, tuple) else result, *args)
         return result
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):
-            library.impl(name, faulty, "CPU", with_keyset=True)
+        with no_warnings():
+            library.impl(name, faulty, key, with_keyset=True)
         yield
 
 

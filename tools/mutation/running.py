@@ -5,12 +5,12 @@ import linecache
 import math
 import tempfile
 import types
-import warnings
 from pathlib import Path
 
 import torch
 
 import opdiff
+from opdiff._quiet import no_warnings
 
 DIFFERS_OVER = 1e-5
 EQUIVALENT_UNDER = 1e-12
@@ -26,7 +26,7 @@ def loaded(computation, source):
         path.write_text(source)
         module = types.ModuleType(computation)
         module.__file__ = str(path)
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        with no_warnings():
             exec(compile(source, str(path), "exec"), vars(module))
         try:
             yield module
@@ -37,7 +37,7 @@ def loaded(computation, source):
 def run(module, side, dtype, recording=None, *, named=False):
     """The tensors that a call of `library` or `by_hand` returns. opdiff is told if `named`."""
     # Mutants broadcast by mistake and read gradients that do not exist, and torch says so.
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         torch.manual_seed(0)
         args = module.prepare(dtype) if hasattr(module, "prepare") else (dtype,)
         if side == "by_hand" and hasattr(module, "port"):

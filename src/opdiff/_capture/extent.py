@@ -1,7 +1,8 @@
 """How much of a program a recording keeps."""
 
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from opdiff._capture.storing import parse_size
 from opdiff._errors import OpdiffError

@@ -116,7 +116,7 @@ class Memory:
     def store_resized(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         """Twins read this as recorded, so the filler must differ when the sides' garbage does."""
         if self._unwritten is not False:
-            bits = np.frombuffer(self._hash_whole(tensor).to_bytes(16)[:8], np.uint8)
+            bits = np.frombuffer(self._hash_whole(tensor).to_bytes(16, "big")[:8], np.uint8)
             self._filler = 0x40 | bits & 7  # a finite number in any dtype
         self.store(tensor, writer)
 

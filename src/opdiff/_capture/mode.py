@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._higher_order_ops
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -25,6 +26,14 @@ class QuietMode(TorchDispatchMode):
     """A mode that leaves the compiler and higher-order ops working."""
 
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # before torch 2.8
+            for op in torch._ops._higher_order_ops.values():
+                op.py_impl(cls)(
+                    lambda mode, *a, _op=op, **k: mode.__torch_dispatch__(_op, (), a, k)
+                )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+
+from typing_extensions import Self
 
 from opdiff._capture.calls import Correction
 from opdiff._capture.distributed.launch import own_file, own_trace, rank_note

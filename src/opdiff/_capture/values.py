@@ -486,7 +486,7 @@ class Values(abc.ABC):
             self.has_complex |= dtype.is_complex
             if tensor.is_cpu and not origin:
                 reach = span(shape, strides)
-                self._host_layouts[dtype, shape, strides, *flags] = number, reach, dtype.itemsize
+                self._host_layouts[(dtype, shape, strides, *flags)] = number, reach, dtype.itemsize
             if not isinstance(device, str) and device not in self._devices:
                 self._devices.add(device)
                 self._writer.note("environment", {f"device {device}": describe_device(device)})

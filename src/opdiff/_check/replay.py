@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from opdiff._ops.growth import hazard
 from opdiff._ops.numbers import is_inexact, wide_dtype
 from opdiff._ops.references import FORMULAS
 from opdiff._ops.uncovered import uncovered
+from opdiff._quiet import no_warnings
 from opdiff._trace import Op, Value
 from opdiff._trace.arguments import Device, Slot, Unrecorded, leaves, map_leaves, positions
 from opdiff._trace.model import GRAPH_OUTPUTS
@@ -81,7 +81,7 @@ def plain_torch() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
-        warnings.catch_warnings(action="ignore"),
+        no_warnings(),
     ):
         yield
 

@@ -42,7 +42,19 @@ SWITCHES: dict[tuple[str, Kind], Switch] = {
 }
 
 
+HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")  # from torch 2.9 on
+# What stood for each before that. Traces use the newer names, whichever torch wrote them.
+OLDER_SWITCHES = {
+    "torch.backends.cuda.matmul.fp32_precision": "torch.backends.cuda.matmul.allow_tf32",
+    "torch.backends.cudnn.conv.fp32_precision": "torch.backends.cudnn.allow_tf32",
+}
+
+
 def read_setting(path: str) -> str | bool | None:
+    if not HAS_FP32_PRECISION and path in OLDER_SWITCHES:
+        return "tf32" if read_setting(OLDER_SWITCHES[path]) else "ieee"
+    if not HAS_FP32_PRECISION and path == SWITCHES["cpu", "matmul"].setting:
+        return "bf16" if torch.get_float32_matmul_precision() == "medium" else "none"
     try:
         setting = operator.attrgetter(path.removeprefix("torch."))(torch)
     except (AttributeError, RuntimeError):
@@ -50,10 +62,19 @@ def read_setting(path: str) -> str | bool | None:
     return setting if isinstance(setting, str | bool) else None
 
 
+def assignment(path: str, setting: object) -> str:
+    """A statement that sets it in this torch."""
+    if not HAS_FP32_PRECISION and path in OLDER_SWITCHES:
+        return f"{OLDER_SWITCHES[path]} = {setting == 'tf32'}"
+    if not HAS_FP32_PRECISION and path == SWITCHES["cpu", "matmul"].setting:
+        return 'torch.set_float32_matmul_precision("medium")'
+    return f"{path} = {setting!r}"
+
+
 @functools.cache
 def _reader(path: str) -> Callable[[], Any]:
     """The public properties of `torch.backends` take longer than a small matmul."""
-    match path.split("."):
+    match path.split(".") if HAS_FP32_PRECISION else ():
         case ["torch", "backends", "cudnn", kind, "fp32_precision"]:
             return functools.partial(torch._C._get_fp32_precision_getter, "cuda", kind)
         case ["torch", "backends", backend, kind, "fp32_precision"]:

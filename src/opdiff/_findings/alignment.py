@@ -1,9 +1,9 @@
 """Which op was held against which, and what came of each row."""
 
 from array import array
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from opdiff._trace.schema import Table
 

@@ -6,7 +6,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from opdiff._errors import OpdiffError, TraceError
 from opdiff._graph.exchanges import Exchange, exchange_of

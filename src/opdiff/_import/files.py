@@ -5,7 +5,6 @@ import json
 import os
 import re
 import stat
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from opdiff._errors import OpdiffError
+from opdiff._quiet import no_warnings
 
 LARGEST_JSON = 1 << 29
 LARGEST_TENSOR = 1 << 34
@@ -146,7 +146,7 @@ def _load(file: BinaryIO, size: int) -> torch.Tensor:
     if sum(member.file_size for member in members) > size or pickled > _LARGEST_PICKLE:
         raise ValueError
     file.seek(0)
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         tensor = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         raise TypeError

@@ -1,7 +1,6 @@
 """Compiles one piece, records it from fresh inputs, and judges it as any compiled graph is."""
 
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from opdiff._findings import Finding
 from opdiff._graph.graph import Graph
 from opdiff._ops import traits
 from opdiff._ops.graphs import OpKey, keys_of
+from opdiff._quiet import no_warnings
 from opdiff._trace import Trace
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_OUTPUTS
 
@@ -69,7 +69,7 @@ def attempt(piece: Piece, backend: Backend, symptom: Symptom) -> Failure | None:
     with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
         path, inputs = Path(folder, "piece.h5"), piece.fresh_inputs()
         devices = {tensor.device for tensor in tensors_in(inputs)}
-        with warnings.catch_warnings(action="ignore"), tapping(), without_effect(devices):
+        with no_warnings(), tapping(), without_effect(devices):
             compiled = piece.compile(backend)
             with Recording(path, overwrite=False):
                 results = results_of(compiled, inputs, symptom)

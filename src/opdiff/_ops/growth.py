@@ -13,6 +13,7 @@ from opdiff._ops import replayable, traits
 from opdiff._ops.contracts import keeps_its_contract
 from opdiff._ops.factorisations import IDENTITIES
 from opdiff._ops.numbers import is_inexact, is_raw
+from opdiff._ops.replayable import is_tagged
 from opdiff._ops.tables import names
 from opdiff._trace import Op
 from opdiff._trace.arguments import Device, Slot, leaves, map_leaves
@@ -65,12 +66,12 @@ def _demand(op: Op, name: str, kernel: Any, room: int) -> float:
     """About how many elements the largest result would have. Meta kernels are slow to load, so
     they are asked only where the ops of ordinary models have no answer here."""
     shapes = [value.shape for value in op.input_values]
-    if name in _NEVER_GROW or any(tag.name == "reduction" for tag in kernel.tags):
+    if name in _NEVER_GROW or is_tagged(kernel, "reduction"):
         return 0
     if name.startswith(replayable.FOREACH_PREFIX):
         lists = ([v.shape for v in op.values_of(argument)] for argument in op.arguments)
         return max(map(_broadcast, zip_longest(*lists, fillvalue=())), default=0)
-    if torch.Tag.pointwise in kernel.tags:
+    if is_tagged(kernel, "pointwise"):
         return _broadcast([value.shape for value in traits.read_inputs(op).values()])
     if name in ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm") and "out" not in op.overload:
         return math.prod(shapes[-2][:-1]) * shapes[-1][-1]

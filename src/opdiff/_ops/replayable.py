@@ -3,6 +3,8 @@
 Beside these lists, aten ops that torch itself tags as pointwise or as reductions are allowed.
 """
 
+from typing import Any
+
 from opdiff._ops.tables import MOVES, names
 
 # Select, copy or compare without arithmetic: the result is exact in any dtype.
@@ -151,3 +153,17 @@ PER_MEMBER = names("""
 
 # Control tensors that the kernels insist on having in float32.
 NEVER_WIDENED = frozenset({"grad_scale", "found_inf", "inv_scale", "state_steps"})
+
+# torch 2.7 has no tag for reductions, and leaves these without the one for pointwise ops.
+_BY_NAME = {
+    "reduction": names("""
+        linalg_vector_norm logsumexp mean nansum norm prod std std_mean sum var var_mean
+        amax amin aminmax all any argmax argmin count_nonzero
+    """),
+    "pointwise": names("_conj_physical celu elu hardsigmoid ldexp leaky_relu selu"),
+}
+
+
+def is_tagged(kernel: Any, tag: str) -> bool:
+    name = str(kernel.overloadpacket).removesuffix("_")
+    return name in _BY_NAME[tag] or any(each.name == tag for each in kernel.tags)

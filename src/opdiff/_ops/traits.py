@@ -200,7 +200,7 @@ def is_pointwise(op: Op) -> bool:
 @functools.lru_cache(4096)
 def _is_pointwise(name: str, overload: str) -> bool:
     kernel = allowed_kernel(name, overload)
-    return kernel is not None and torch.Tag.pointwise in kernel.tags
+    return kernel is not None and replayable.is_tagged(kernel, "pointwise")
 
 
 def is_grad_scalers(op: Op) -> bool:
@@ -253,7 +253,7 @@ def allowed_kernel(name: str, overload: str) -> Any:
         return None
     functional = functional_name(name)
     listed = functional in replayable.EXACT or functional in replayable.ARITHMETIC
-    tagged = any(tag.name in ("pointwise", "reduction") for tag in kernel.tags)
+    tagged = any(replayable.is_tagged(kernel, tag) for tag in ("pointwise", "reduction"))
     return kernel if listed or tagged or name.startswith(replayable.FOREACH_PREFIX) else None
 
 

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from opdiff._capture.compiled.dynamo import never_compile
 from opdiff._capture.modules import walk
 from opdiff._capture.naming import named_tensors
-from opdiff._capture.patching import replace
+from opdiff._capture.patching import hide_global_hooks
 from opdiff._profile.state import dense_parts
 
 Shapes = list[list[int]]
@@ -128,8 +128,7 @@ class Hooks:
             )
             stack.enter_context(after)
             stack.callback(_hooks._global_forward_hooks_with_kwargs.pop, after.id, None)
-            # It only warns that global hooks also see a compiled module's wrapper.
-            replace(stack, _hooks, "_has_any_global_hook", lambda: False)
+            hide_global_hooks(stack)
             yield
 
     def _before(self, module: nn.Module, args: object) -> None:

@@ -163,5 +163,6 @@ def _hinting(kwargs: dict[str, Any]) -> Iterator[None]:
     except TypeError as error:
         for name in (field.name for field in fields(Comparison)):
             if name in kwargs and repr(name) in str(error):
-                error.add_note(f"For opdiff's own option, use opdiff.Comparison({name}=...).")
+                hint = f"For opdiff's own option, use opdiff.Comparison({name}=...)."
+                vars(error).setdefault("__notes__", []).append(hint)  # Python 3.10 has no add_note
         raise

@@ -7,7 +7,6 @@ model does there to its buffers, caches or random state stays there.
 import json
 import os
 import signal
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 from opdiff._capture.compiled.dynamo import running_eagerly
 from opdiff._capture.mode import QuietMode
+from opdiff._quiet import no_warnings
 
 # Counted and not timed, so that a slow machine gives the same answer. It comes to a few seconds.
 _MOST_ELEMENTS = 1 << 30
@@ -51,8 +51,7 @@ def rehearsed(question: Callable[[], bool]) -> Answer:
     if not hasattr(os, "fork"):
         return "this system cannot fork"
     reading, writing = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about threads, of which the child uses none
+    with no_warnings():  # about threads, of which the child uses none
         if not (child := os.fork()):
             _serve(question, writing)
     os.close(writing)

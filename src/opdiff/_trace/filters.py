@@ -5,7 +5,9 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from opdiff._errors import OpdiffError
 from opdiff._trace.schema import PHASES

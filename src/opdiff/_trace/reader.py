@@ -5,10 +5,11 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from opdiff._errors import TraceError
 from opdiff._trace import limits, schema

@@ -15,12 +15,14 @@ from torch._dynamo import eval_frame, output_graph
 from opdiff._capture.compiled import inductor
 from opdiff._capture.compiled.graphs import Backend, Graph, backend_name, duplicate
 from opdiff._capture.mode import muted
-from opdiff._capture.patching import replace
+from opdiff._capture.patching import hide_global_hooks, replace
 
 Compiled = Callable[..., Any]
 
 # `cond` and its kin use Dynamo only to find what their functions close over.
 _EAGER_USERS_OF_COMPILE = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
+_IS_OLD = torch.__version__ < "2.9"
+_WRAPPED = "_torchdynamo_orig_callable" if _IS_OLD else "_torchdynamo_orig_backend"
 
 
 class Observer(Protocol):
@@ -51,11 +53,12 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _forced_backend: list[str] = []
+_held: dict[int, _Watched] = {}
 
 
 def _innermost(callback: Any) -> Any:
-    while hasattr(callback, "_torchdynamo_orig_backend"):
-        callback = callback._torchdynamo_orig_backend
+    while hasattr(callback, _WRAPPED):
+        callback = getattr(callback, _WRAPPED)
     return callback
 
 
@@ -96,12 +99,15 @@ def watching(
             finally:
                 _thread.is_watched = outer
 
-        convert_frame._torchdynamo_orig_backend = _Watched(_innermost(chosen))  # type: ignore[attr-defined]
+        watched = _Watched(_innermost(chosen))
+        if _IS_OLD:  # its cache does not keep a backend alive
+            watched = _held.setdefault(id(watched.backend), watched)
+        setattr(convert_frame, _WRAPPED, watched)
         return convert_frame
 
-    def call_watched_backend(output: Any, module: fx.GraphModule, examples: list[Any]) -> Any:
+    def call_watched_backend(output: Any, module: fx.GraphModule, *examples: Any) -> Any:
         if not _thread.is_watched:
-            return call_backend(output, module, examples)
+            return call_backend(output, module, *examples)
         if tapping.acquire(blocking=False):  # only now, since Inductor is slow to import
             with contextlib.suppress(AttributeError, ImportError):  # the report will say so
                 stack.enter_context(inductor.tapped())
@@ -110,15 +116,14 @@ def watching(
         _thread.is_watched = False  # the backend may itself use Dynamo
         try:
             graph = graph_for(module, _innermost(output.compiler_fn))
-            return watch(graph, lambda: call_backend(output, module, examples), observer)
+            return watch(graph, lambda: call_backend(output, module, *examples), observer)
         finally:
             _thread.is_watched = True
 
     with contextlib.ExitStack() as stack:
         replace(stack, eval_frame, "_callback_from_stance", watched_callback)
         replace(stack, output_graph.OutputGraph, "call_user_compiler", call_watched_backend)
-        # It only warns that global hooks, which are opdiff's, also see a compiled module's wrapper.
-        replace(stack, torch.nn.modules.module, "_has_any_global_hook", lambda: False)
+        hide_global_hooks(stack)
         yield
 
 

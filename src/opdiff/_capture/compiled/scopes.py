@@ -116,13 +116,15 @@ class CallRecords:
         if self.graph.uses_inductor:
             inductor.thread.listener = self._copy_buffer if self.recorder.level == "full" else None
         elif self.graph.name != "cudagraphs":
-            torch._C._push_on_torch_dispatch_stack(_TappingMode(self._buffer))
+            self._tap = _TappingMode(self._buffer)  # held, or torch 2.7 frees it while popping it
+            torch._C._push_on_torch_dispatch_stack(self._tap)
         return outer
 
     def stop_tapping(self, outer: inductor.Listener | None) -> None:
         inductor.thread.listener = outer
         if not self.graph.uses_inductor and self.graph.name != "cudagraphs":
             torch._C._pop_torch_dispatch_stack(None)
+            del self._tap
 
     def _copy_buffer(self, buffer: inductor.Buffer, tensor: Tensor) -> None:
         """It may be a small part of a pool, whose other bytes are garbage."""

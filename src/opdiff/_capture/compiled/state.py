@@ -100,7 +100,8 @@ def without_effect(devices: Iterable[torch.device]) -> Iterator[None]:
         stack.callback(random.restore)
         stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
         stack.enter_context(torch._C._PreserveDispatchKeyGuard())
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from 2.8 on
+        if top is None or top(True) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
         yield
 

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import traceback
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -41,7 +42,14 @@ def _group(arguments: dict[str, Any]) -> Any:
 def _reduce_op(given: Any) -> str:
     if isinstance(given, str):
         return given.lower()
-    return str(dist.ReduceOp.RedOpType(given.op()).name).lower()
+    if hasattr(given, "op"):
+        return str(dist.ReduceOp.RedOpType(given.op()).name).lower()
+    # torch 2.7 hides it from the dispatcher's side. DDP's reducer, which runs in backward, sums.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
+            asked = frame.f_locals.get("op")
+            return str(getattr(getattr(asked, "op", asked), "name", "unknown")).lower()
+    return "sum" if torch._C._current_graph_task_id() != -1 else "unknown"
 
 
 def _pieces(arguments: dict[str, Any], sent: list[torch.Tensor], peers: int) -> list[int]:

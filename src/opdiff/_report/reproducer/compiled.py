@@ -75,7 +75,7 @@ class CompiledScript(Script):
         # Paths to --import files are relative to where the script will be, one folder up.
         source = path.read_text().replace("Path(__file__).parent /", "Path(__file__).parents[1] /")
         (copy := path.with_name(f"check_{path.name}")).write_text(source)
-        command = [sys.executable, "-P", str(copy)]
+        command = [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), str(copy)]
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=_CHECKING_SECONDS, check=False

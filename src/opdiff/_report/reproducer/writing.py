@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from opdiff._check.replay import plain_torch
+from opdiff._devices.switches import assignment
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import Finding, Progress
@@ -142,7 +143,7 @@ def _restore_settings(script: Script, culprit: Culprit) -> None:
     environment = culprit.trace.environment
     for name, settings in _SETTINGS.items():
         if environment.get(name) in settings:
-            script.setup.append(f"{name} = {settings[settings.index(environment[name])]!r}")
+            script.setup.append(assignment(name, settings[settings.index(environment[name])]))
     if environment.get("deterministic algorithms") is True:
         script.setup.append("torch.use_deterministic_algorithms(True, warn_only=True)")
 
