@@ -50,6 +50,7 @@ class Recorder:
     def __init__(self, writer: TraceWriter, storing: Storing, chosen: Filter) -> None:
         self.is_open = True
         self.failure: str | None = None
+        self._last_gradient = schema.NONE
         self.graph_calls = 0
         self.expects_graphs = False
         self.intervenes = False
@@ -410,7 +411,10 @@ class Recorder:
         if self._storing.zoom and signature.name != GRAPH_BUFFER:
             self._storing.count_op()
         if where.leaf is not None and outputs and self.distributed.makes_gradient(call):
-            self._add_gradient(self.shown(where.leaf), outputs[0], where.place)
+            # torch 2.7 detaches a gradient twice.
+            if signature.name != "aten.detach" or call.inputs != [self._last_gradient]:
+                self._add_gradient(self.shown(where.leaf), outputs[0], where.place)
+            self._last_gradient = outputs[0]
         if where.ends_step:
             self.end_step()
         elif ended_a_block:
