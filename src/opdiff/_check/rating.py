@@ -168,7 +168,11 @@ def _judge_factors(part: Part) -> Iterator[Judgement]:
     size = max(op.input_values[0].shape[-2:])
     allowed = output_unit(part, 0) * (4 + math.sqrt(size))
     arguments = bind(part, Value.peek, wide=True)
-    for position, rule, got, want in IDENTITIES[op.name](arguments, *factors):
+    try:
+        identities = list(IDENTITIES[op.name](arguments, *factors))
+    except (IndexError, KeyError, RuntimeError, TypeError):
+        raise CannotReplay("malformed arguments") from None
+    for position, rule, got, want in identities:
         if (error := gap(want, got)) > allowed and want.isfinite().all():
             text = (
                 f"From its own inputs, {rule}, but that is off by {number(error)} in relative L2."

@@ -30,7 +30,7 @@ class _Input(NamedTuple):
 
 
 def margin(rounding: float) -> float:
-    """How many times its expected error a healthy op may show. `docs/goldens.md` has the data."""
+    """How many times its expected error a healthy op may show. `docs/accuracy.md` has the data."""
     return 8.0 if rounding < 1e-4 else 4.0
 
 
@@ -197,7 +197,7 @@ def _size_of_terms(
         return _normalised_size(trace, part.op, first)
     if name.endswith("convolution_backward") and len(inputs) > 2:
         other = inputs[2] if output.shape == inputs[1].value.shape else inputs[1]
-        if len(output.shape) > 1:
+        if min(len(output.shape), len(first.value.shape)) > 1:
             kernel = math.prod(inputs[2].value.shape[2:])
             terms = first.value.numel // max(first.value.shape[1], 1)
             terms = first.value.shape[1] * kernel if other is inputs[2] else terms

@@ -10,7 +10,7 @@ from opdiff._evidence import statistics
 from opdiff._evidence.chunking import chunks
 from opdiff._evidence.metrics import Tolerance, differences, measure, norm, outside, same_bytes
 from opdiff._findings.wording import number
-from opdiff._ops.numbers import is_inexact, unit
+from opdiff._ops.numbers import as_float64, is_inexact, unit
 from opdiff._trace import Trace, Value
 from opdiff._trace.sketches import XXH3, Sketch, estimated_length
 
@@ -100,7 +100,7 @@ def _exact(left: Value, right: Value, factor: float) -> Distance:
     lengths = np.zeros(3)
     is_equal = factor == 1
     for a, b in chunks(left.peek(), right.peek()):
-        parts = differences(a, b if factor == 1 else b.double() / factor)
+        parts = differences(a, b if factor == 1 else as_float64(b) / factor)
         lengths = np.hypot(lengths, [norm(part) for part in parts])
         is_equal = is_equal and not outside(a, b, 0, 0).any()
     *sizes, apart = lengths.tolist()
