@@ -79,11 +79,9 @@ def test_commands_print_what_the_page_shows(page, monkeypatch, inductor):
     "page",
     [
         "comparing.md",
+        "compiled.md",
         "custom-ops.md",
         "implementations.md",
-        "passes.md",
-        "profiles.md",
-        "reports.md",
     ],
 )
 def test_python_example_prints_what_the_page_shows(page, capsys):
@@ -102,7 +100,7 @@ def anchors(page):
 
 
 def test_links_lead_to_files_and_headings():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"

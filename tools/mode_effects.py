@@ -1,7 +1,7 @@
 """Lists the ops whose CPU results change while they are being recorded.
 
 Runs samples from torch's OpInfo database with and without a recording, and compares outputs and
-gradients bit for bit. `docs/recording.md` holds the result.
+gradients bit for bit. `docs/limits.md` holds the result.
 """
 
 import argparse

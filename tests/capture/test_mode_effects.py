@@ -46,7 +46,7 @@ def effects(function, setting, mode):
 def test_an_op_that_any_dispatch_mode_changes_is_in_the_manual(name, function, phase):
     assert phase in effects(function, "float32", mode_effects.PassThrough)
     assert phase in effects(function, "float32", mode_effects.recording)
-    assert f"`{name}`" in (REPOSITORY / "docs/recording.md").read_text(encoding="utf-8")
+    assert f"`{name}`" in (REPOSITORY / "docs/limits.md").read_text(encoding="utf-8")
 
 
 def test_a_complex_pinv_is_wrong_under_a_bare_mode_and_unchanged_by_a_recording():

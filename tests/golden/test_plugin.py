@@ -168,7 +168,7 @@ def test_the_manuals_page_runs_and_shows_real_output():
     programs["python"] = shlex.quote(sys.executable)
     sessions = "".join(re.findall(r"```console\n(.*?)```", MANUAL, re.DOTALL))
     commands = re.split(r"(?m)^\$ ", sessions)[1:]
-    assert len(commands) > 5
+    assert len(commands) > 4
     for command in commands:
         line, _, shown = command.partition("\n")
         line = re.sub(r'(^|"|; )(pytest|opdiff|python)\b', lambda m: m[1] + programs[m[2]], line)

@@ -87,7 +87,7 @@ def test_the_manual_shows_real_output(inductor):
 
     shutil.copytree(ROOT / "examples", "examples")
     page = (ROOT / "docs/profiles.md").read_text()
-    for line, shown in re.findall(r"```console\n\$ opdiff (.*?)\n(.*?)```", page, re.DOTALL):
+    for line, shown in re.findall(r"(?m)^\$ opdiff (.*)\n([^$`]*)", page):
         done = forked_command(*shlex.split(line))
         assert (done.returncode, done.stderr) == (0, "")
         assert words(shown) <= words(done.stdout)
