@@ -3,8 +3,10 @@
     python tools/speed.py small     30,000 ops on 16 x 16 tensors, under each dumper
     python tools/speed.py model     distilgpt2, 2 x 128 tokens, forward and backward, under each
     python tools/speed.py compare   comparing traces of that step
-    python tools/speed.py growth    ten times the ops
-    python tools/speed.py million   the memory for a million ops
+    python tools/speed.py generate  comparing 32 generated tokens, float32 against bfloat16
+    python tools/speed.py million   comparing a million differing ops
+    python tools/speed.py spread    two workers against one
+    python tools/speed.py billion   a forward pass of 1.1 billion parameters, in both dtypes (Linux)
     python tools/speed.py large     the memory and cores for comparing tensors of 1 GB (Linux)
     python tools/speed.py bert      the BERT example, by mask
     python tools/speed.py zoom      a fault in gpt2 at 512 tokens, by sketching and zooming
@@ -12,15 +14,17 @@
 Each row runs in a fresh process with one thread, in turns with the work that it is held against.
 It gives the median CPU time, and the median and range of the rounds' ratios. On another `--device`
 it is wall time, synchronised.
-msProbe is measured if `mindstudio-probe` is installed. `zoom` and `large` need 10 GB in TMPDIR.
+msProbe is measured if `mindstudio-probe` is installed. `zoom`, `large` and `billion` need
+10 GB in TMPDIR.
 """
 
 import argparse
 import contextlib
+import functools
+import json
 import multiprocessing
 import os
 import resource
-import shutil
 import sys
 import tempfile
 import threading
@@ -224,27 +228,29 @@ def compare(options, folder):
         print_row(f"The step, held to a golden of {size / 1000:.0f} KB", "sketch", *cells)
 
 
-def grown(count, options, folder):
-    narrow, wide = (small_ops(options.device, count, t)[1] for t in (torch.float32, torch.float64))
-    paths = [recorded(step, folder / f"{at}.h5") for at, step in enumerate((narrow, narrow, wide))]
-    works = (
-        lambda: recorded(narrow, folder / "again.h5"),
-        lambda: matching(*paths[:2]),
-        lambda: matching(*paths[1:]),
-    )
-    return list(map(median, in_turns(works, options)))
+def generation(dtype):
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    model = language_model("cpu", name, attention="sdpa")[0].to(dtype)
+    # Both dtypes go on repeating it. After another token, there would be nothing to compare.
+    text = "The quick brown fox jumps over the lazy dog. The quick brown"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
+    return lambda: model.generate(**prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False)
 
 
-def growth(options, folder):
-    counts = 3_000, 30_000
-    print_header("Work", *(f"{count:,} ops" for count in counts), "Ratio")
-    times = [in_a_fresh_process(grown, count, options, folder) for count in counts]
-    titles = "Record", "Compare equal traces", "Compare float32 with float64"
-    for title, few, many in zip(titles, *times, strict=True):
-        print_row(title, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}x")
+def generated(options, folder):
+    steps = generation(torch.float32), generation(torch.bfloat16)
+    paths = [recorded(step, folder / f"{at}.h5") for at, step in enumerate(steps)]
+    return against(*in_turns([steps[0], lambda: matching(*paths)], options))
 
 
-def record_a_million(device, level, path, dtype=torch.float32):
+def generate(options, folder):
+    print_header("Compare", "Time", "Against a plain generation in float32")
+    print_row("32 tokens, float32 and bfloat16", *in_a_fresh_process(generated, options, folder))
+
+
+def record_a_million(device, level, path, dtype):
     step = small_ops(device, 1_000_002, dtype)[1]
     return seconds(lambda: recorded(step, path, level=level), device), peak_memory()
 
@@ -254,38 +260,105 @@ def compare_a_million(reference, candidate):
 
 
 def million(options, folder):
-    print_header("A million ops", "Level", "Time", "Peak memory", "Disk")
-    path, twin = folder / "million.h5", folder / "twin.h5"
-
-    def measure(title, level, *work):
-        spent, peak = in_a_fresh_process(*work)
-        print_row(title, level, f"{spent:.0f} s", megabytes(peak), megabytes(path.stat().st_size))
-
-    for level in (level for level in ("full", "sketch") if options.only in level):
-        measure("Record", level, record_a_million, options.device, level, path)
-        measure("Compare equal traces", level, compare_a_million, path, shutil.copy(path, twin))
-        in_a_fresh_process(record_a_million, options.device, level, twin, torch.float64)
-        measure("Compare float64 with float32", level, compare_a_million, twin, path)
-
-
-def private_memory():
-    """Without the pages that are mapped from the traces, which the system may drop at any time."""
-    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
+    print_header("A million ops", "Time", "Against recording both", "Peak memory")
+    level, paths = options.only or "full", (folder / "wide.h5", folder / "narrow.h5")
+    rows = {
+        f"Record in {dtype}": in_a_fresh_process(
+            record_a_million, options.device, level, path, dtype
+        )
+        for path, dtype in zip(paths, (torch.float64, torch.float32), strict=True)
+    }
+    both = sum(spent for spent, _ in rows.values())
+    rows["Compare them"] = in_a_fresh_process(compare_a_million, *paths)
+    rows["Compare one with itself"] = in_a_fresh_process(compare_a_million, paths[1], paths[1])
+    for title, (spent, peak) in rows.items():
+        print_row(title, f"{spent:.1f} s", f"{spent / both:.2f}x", megabytes(peak))
 
 
-def compare_large(threads, reference, candidate):
-    torch.set_num_threads(threads)
+def spread_out(steps, options, folder):
+    paths = [recorded(step, folder / f"{at}.h5") for at, step in enumerate(steps())]
+    reports = set()
+
+    def wall_time(workers):
+        start = time.perf_counter()
+        report = opdiff.compare(*paths, workers=workers)
+        spent = time.perf_counter() - start
+        reports.add(hash(json.dumps(report.to_dict())))
+        return spent
+
+    one, two = zip(*([wall_time(1), wall_time(2)] for _ in range(options.repeats)), strict=True)
+    assert len(reports) == 1, "the reports differ"
+    return f"{median(two):.2f} s", *against(two, one)
+
+
+def both_attentions():
+    return [language_model("cpu", attention=each)[1] for each in ("eager", "sdpa")]
+
+
+def both_precisions():
+    return [small_ops("cpu", 150_000, dtype)[1] for dtype in (torch.float64, torch.float32)]
+
+
+def spread(options, folder):
+    print_header("Wall time", "Two workers", "One", "Gain")
+    for title, steps in (("Eager and fused", both_attentions), ("Tiny ops", both_precisions)):
+        print_row(title, *in_a_fresh_process(spread_out, steps, options, folder))
+
+
+def record_a_billion(folder):
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=4, use_cache=False)
+    torch.manual_seed(0)
+    model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(32000, (1, 128))
+    rows = []
+    for dtype in (torch.float32, torch.bfloat16):
+        for parameter in model.parameters():  # as `from_pretrained` does, which spares buffers
+            parameter.data = parameter.data.to(dtype)
+        step, path = torch.no_grad()(lambda: model(tokens)), folder / f"{len(rows)}.h5"
+        step()
+        times = seconds(step), seconds(functools.partial(recorded, step, path))
+        rows.append((str(dtype), *(f"{t:.1f} s" for t in times), megabytes(path.stat().st_size)))
+    return model.num_parameters(), rows
+
+
+def billion(options, folder):
+    count, rows = in_a_fresh_process(record_a_billion, folder)
+    print_header(f"Llama, {count:,} parameters, 128 tokens", "Plain", "Recorded", "Disk")
+    for row in rows:
+        print_row(*row)
+    by_workers(folder / "0.h5", folder / "1.h5")
+
+
+def memory_in_use(process):
+    """With its workers. Pages that are mapped from the traces count, and shared ones once."""
+    with contextlib.suppress(OSError, IndexError):  # it has just ended
+        own = Path(f"/proc/{process}/smaps_rollup").read_text().partition("Pss:")[2].split()[0]
+        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+        return (int(own) << 10) + sum(map(memory_in_use, children))
+    return 0
+
+
+def compare_large(workers, reference, candidate):
     compare, sizes, done = opdiff.compare, [], threading.Event()
 
     def watch():
-        while not done.wait(0.02):
-            sizes.append(private_memory())
+        while not done.wait(0.25):
+            sizes.append(memory_in_use(os.getpid()))
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    culprit = compare(reference, candidate).culprit
+    report = compare(reference, candidate, workers=workers)
     done.set()
-    return f"{time.perf_counter() - start:.1f} s", megabytes(max(sizes)), f"`{culprit.op}`"
+    answer = f"`{report.culprit.op}`" if report.culprit else report.verdict
+    return f"{time.perf_counter() - start:.1f} s", megabytes(max(sizes)), answer
+
+
+def by_workers(reference, candidate):
+    print_header("Workers", "Wall time", "Peak memory", "Answer")
+    for workers in (1, 2):
+        print_row(str(workers), *in_a_fresh_process(compare_large, workers, reference, candidate))
 
 
 def large(options, folder):
@@ -298,9 +371,7 @@ def large(options, folder):
     reference = recorded(step, folder / "reference.h5")
     with faults.planted("mm", faults.one_element(1e-3)):
         candidate = recorded(step, folder / "candidate.h5")
-    print_header("Threads", "Wall time", "Peak private memory", "Culprit")
-    for threads in sorted({1, os.cpu_count()}):
-        print_row(str(threads), *in_a_fresh_process(compare_large, threads, reference, candidate))
+    by_workers(reference, candidate)
 
 
 def bert_times(mask, options, folder):
@@ -352,7 +423,8 @@ def zoom(options, folder):
 
 
 def main():
-    commands = {f.__name__: f for f in (small, model, compare, growth, million, large, bert, zoom)}
+    every = small, model, compare, generate, million, spread, billion, large, bert, zoom
+    commands = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("commands", nargs="+", choices=commands)
     parser.add_argument("--device", default="cpu")

@@ -160,7 +160,7 @@ def test_bad_target_is_refused(cli, target, words):
         ("def make(): pass", "no function 'build'. It has: make"),
         ("def build(): return 3", "must return (model, args)"),
         ("def build():\n    raise KeyError('x')", "build() raised KeyError: 'x' (net.py:2)"),
-        ("import absent_package", "ModuleNotFoundError"),
+        ("from absent_package import build", "ModuleNotFoundError"),
         ("def build(): return (lambda: 1 / 0), ()", "the model raised ZeroDivisionError"),
     ],
 )

@@ -56,6 +56,26 @@ BY_ROWS = {
 }
 
 
+def embedding_gradient():
+    rows = torch.randint(40, (4, 30)) * 7
+    return torch.ops.aten.embedding_dense_backward(torch.randn(4, 30, 90), rows, 500, 14, True)
+
+
+OTHERS = {
+    "conv2d": lambda: F.conv2d(
+        uneven(2, 8, 40, 33), torch.randn(70, 8, 3, 2), torch.randn(70), 2, 1
+    ),
+    "conv1d": lambda: F.conv1d(torch.randn(3, 12, 200), torch.randn(64, 12, 5), dilation=2),
+    "bfloat16 mm": lambda: uneven(200, 96).bfloat16() @ torch.randn(96, 203).bfloat16(),
+    "float16 conv": lambda: F.conv2d(
+        torch.randn(2, 4, 40, 40).half(), torch.randn(16, 4, 3, 3).half()
+    ),
+    "attention": lambda: F.scaled_dot_product_attention(*torch.randn(3, 2, 4, 80, 64).bfloat16()),
+    "embedding": embedding_gradient,
+}
+SCREENED = MATMULS | BY_ROWS | OTHERS
+
+
 def last_op(program):
     with opdiff.open(trace_of(program)) as trace:
         op = trace[-1]
@@ -92,10 +112,10 @@ def smallest_blamed(op, fault):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )
-@pytest.mark.parametrize("name", [*MATMULS, *BY_ROWS])
+@pytest.mark.parametrize("name", SCREENED)
 def test_screening_never_clears_what_a_replay_blames(name, seed, monkeypatch):
     monkeypatch.setattr(rating, "_SCREENED", 1 << 14)
-    op = last_op(lambda: (torch.manual_seed(seed), (MATMULS | BY_ROWS)[name]()))
+    op = last_op(lambda: (torch.manual_seed(seed), SCREENED[name]()))
     chance = random.Random(f"{name} {seed}")
     at = chance.random()
     others = [scaled, shifted, noisy, one_row]
@@ -103,6 +123,12 @@ def test_screening_never_clears_what_a_replay_blames(name, seed, monkeypatch):
         assert rating.judge_op(smallest_blamed(op, fault)).is_wrong
     assert rating.judge_op(spoilt(op, swapped_rows())).is_wrong
     assert not rating.judge_op(op).is_wrong
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_sound_convolution_or_16_bit_op_is_cleared_without_a_whole_replay(name):
+    (part,) = parts_of(last_op(OTHERS[name]))
+    assert rating._cleared(part).error == pytest.approx(rating.judge_part(part).error, rel=0.4)
 
 
 @pytest.mark.parametrize("name", MATMULS)
@@ -180,9 +206,8 @@ def stretchy(eps):
 def test_settling_stretches_by_their_hashes_changes_no_report(eps, tolerance, monkeypatch):
     traces = trace_of(stretchy, 1e-5), trace_of(stretchy, eps)
     with opdiff.open(traces[0]) as left, opdiff.open(traces[1]) as right:
-        rows = align(left, right)
-        found = identical.stretches(rows, identical.equal_rows(left, right, rows))
-        assert sum(len(rows) for rows, are_settled in found if are_settled) >= 20
+        are_equal = identical.equal_rows(left, right, align(left, right))
+        assert identical.stretches(are_equal).sum() >= 20
     monkeypatch.setattr(packed, "_BATCH", 16)
     quick = opdiff.compare(*traces, **tolerance)
     assert quick.verdict == ("match" if eps == 1e-5 else "diverged")

@@ -17,6 +17,7 @@ from opdiff._blame.ledger import Ledger
 from opdiff._blame.parting import sharpened
 from opdiff._blame.steering import Steered, lone_skip, steering
 from opdiff._blame.structure import Structure
+from opdiff._check.accelerating import replaying_on
 from opdiff._check.kernels import Checks, check_kernel, has_non_finite_input
 from opdiff._evidence.distances import distance, is_close
 from opdiff._evidence.metrics import Tolerance
@@ -28,6 +29,7 @@ from opdiff._match.links import Links, Mark
 from opdiff._match.pairing import Pairing
 from opdiff._match.pairs import Pair, ops_in
 from opdiff._trace import Op, Version
+from opdiff._trace.cores import one_thread
 from opdiff._trace.schema import KINDS, NONE
 
 
@@ -78,6 +80,11 @@ class Rules:
         found = sharpened(self._links, self._pairing, self._ledger.findings)
         known = set(map(id, self._ledger.findings))
         self._ledger.findings = [f if id(f) in known else self.compiled.revise(f) for f in found]
+
+    def apply_to_first(self, row: int) -> None:
+        """To that row alone, and only if no earlier one can be a finding."""
+        if self._first_row() == row:
+            self._row(ops_in(self._links.rows.at(row), *self._links.traces))
 
     def _by_bits(self) -> None:
         """Where the sides' shapes differ, there is no aligned op to hold to a tolerance of 0."""
@@ -148,10 +155,10 @@ class Rules:
         # Kernels disagree about NaNs, which is no news where an earlier fault made them.
         if not wrong or (inherits and all(map(has_non_finite_input, wrong))):
             return None
-        checks = [
-            check_kernel(side, op, self._graphs[side].environment) for side, op in ops.items()
-        ]
-        return wrong_kernel(checks, pair, self._ledger)
+        with one_thread(), replaying_on(None):
+            checks = [check_kernel(s, op, self._graphs[s].environment) for s, op in ops.items()]
+            is_confirmed = any(check.is_wrong for check in checks)
+            return wrong_kernel(checks, pair, self._ledger) if is_confirmed else None
 
     def _past_its_bound(self, pair: Pair, marks: Mark) -> Finding | None:
         op = pair.candidate

@@ -5,7 +5,9 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from opdiff._ops.references import FORMULAS
 from opdiff._trace import Op, Value
 
 Outputs = dict[int, Tensor]
+_Key = TypeVar("_Key")
 _PROBES = 3
 _NOISE_PERIOD = 65521
 
@@ -115,10 +118,10 @@ def shaken(tensor: Tensor, amount: float, seed: int, recorded: torch.dtype) -> T
     return as_float64(tensor) * tiled
 
 
-def _changes(part: Part, want: Outputs, inputs: dict[Value, Tensor]) -> Outputs:
-    """How far the outputs move when these inputs are replaced."""
+def _changes(want: Outputs, rerun: Callable[[], Outputs]) -> Outputs:
+    """How far the outputs of a rerun from other inputs lie from these."""
     try:
-        probe = replay(part, lambda value: inputs[value] if value in inputs else value.peek())
+        probe = rerun()
     except CannotReplay:  # noise can leave an op's domain, as with a probability of 1
         return {}
     return {
@@ -128,16 +131,30 @@ def _changes(part: Part, want: Outputs, inputs: dict[Value, Tensor]) -> Outputs:
     }
 
 
+def _replay_from(part: Part, inputs: Mapping[Value, Tensor]) -> Outputs:
+    return replay(part, lambda value: inputs[value] if value in inputs else value.peek())
+
+
 def conditioning(part: Part, want: Outputs) -> Outputs:
     """How much each output element moves, on average, when the inputs move by a rounding."""
+    inputs = [(value, value.peek()) for value in part.inputs]
+    return mean_change(part, want, inputs, functools.partial(_replay_from, part))
+
+
+def mean_change(
+    part: Part,
+    want: Outputs,
+    inputs: Iterable[tuple[_Key, Tensor]],
+    rerun: Callable[[dict[_Key, Tensor]], Outputs],
+) -> Outputs:
     amount = 2 * max(output_unit(part, at) for at in want)
     total: Outputs = {}
     for probe in range(_PROBES):
         noisy = {
-            value: shaken(value.peek(), amount, 31 * probe + 7 * place + 1, value.dtype)
-            for place, value in enumerate(part.inputs)
+            key: shaken(tensor, amount, 31 * probe + 7 * place + 1, tensor.dtype)
+            for place, (key, tensor) in enumerate(inputs)
         }
-        for at, change in _changes(part, want, noisy).items():
+        for at, change in _changes(want, functools.partial(rerun, noisy)).items():
             total[at] = total[at].add_(change) if at in total else change
     return {at: change.div_(_PROBES) for at, change in total.items()}
 
@@ -152,8 +169,8 @@ def jumps(part: Part, want: Outputs) -> Outputs:
         # One axis at a time, since a push along a diagonal may cancel.
         steps = 2 * torch.eye(tensor.shape[-1]).double() if coordinates else [tensor]
         for step, sign in product(steps, (-amount, amount)):
-            probe = {pushed: tensor + sign * step}
-            for at, change in _changes(part, want, probe).items():
+            probe = functools.partial(_replay_from, part, {pushed: tensor + sign * step})
+            for at, change in _changes(want, probe).items():
                 largest[at] = largest[at].maximum(change) if at in largest else change
     return largest
 
@@ -170,4 +187,4 @@ def pooled(change: Tensor, least: Tensor | float, *, across_rows: bool = True) -
     """Probes miss some elements by luck, and cancellation inside the op always."""
     rows = as_rows(change)
     floor = rows.mean(-1, keepdim=True).clamp_min(rows.mean() * across_rows)
-    return rows.maximum(floor).view(change.shape).clamp_min_(least)
+    return rows.maximum(floor).view(change.shape).clamp_min(least)

@@ -1,12 +1,14 @@
 """Each op's own error: a pure pass over one trace."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opdiff._check.accelerating import accelerator, replaying_on
+from opdiff._check.batching import clear_together
 from opdiff._check.modes import review
 from opdiff._check.rating import judge_op
 from opdiff._check.replay import CannotReplay, ReplayFailed
@@ -60,6 +62,16 @@ def has_non_finite_input(op: Op) -> bool:
     return not all(is_all_finite(value) for value in inputs if not value.skipped)
 
 
+class Checked(NamedTuple):
+    """Of some ops. `figures` has their scores and errors as two rows, with NaN for not known.
+
+    `remarks` holds, for each op that has any, its index, name, obstacle, notes and if it failed.
+    """
+
+    figures: Table
+    remarks: list[tuple[int, str, str, tuple[str, ...], bool]]
+
+
 class Checks:
     """What came of checking some of a trace's ops, as columns. NaN stands for not known."""
 
@@ -70,18 +82,18 @@ class Checks:
         self.failures: dict[str, str] = {}  # by op name
         self._obstacles = np.zeros(count, np.int32)
 
-    def add(self, check: Check) -> None:
-        index, judgement = check.op.index, check.judgement
-        self.notes |= dict.fromkeys(check.notes)
-        if judgement:
-            self.scores[index] = judgement.score
-            self.errors[index], self.budgets[index] = judgement.error, judgement.budget
-            return
-        reason, has_raised, _ = check.obstacle.partition(":")
-        reason = f"{reason} in {check.op.name}" if has_raised else reason
-        self._obstacles[index] = self.obstacles.setdefault(reason, len(self.obstacles))
-        if check.has_failed:
-            self.failures.setdefault(check.op.name, check.obstacle)
+    def add(self, indices: Table, figures: Table, remarks: Iterable[Any]) -> None:
+        self.scores[indices], self.errors[indices] = scores, errors = figures
+        # The error at which the op would be blamed, if its errors kept their pattern.
+        has_budget = (errors > 0) & (scores > 0) & (scores < math.inf)
+        self.budgets[indices[has_budget]] = errors[has_budget] / scores[has_budget]
+        for index, name, obstacle, notes, has_failed in remarks:
+            self.notes |= dict.fromkeys(notes)
+            reason, has_raised, _ = obstacle.partition(":")
+            reason = f"{reason} in {name}" if has_raised else reason
+            self._obstacles[index] = self.obstacles.setdefault(reason, len(self.obstacles))
+            if has_failed:
+                self.failures.setdefault(name, obstacle)
 
     def obstacle(self, index: int) -> str:
         return list(self.obstacles)[int(self._obstacles[index])]
@@ -93,18 +105,26 @@ class Checks:
         return bool(self.scores[index] > 1)
 
 
-def check_ops(
-    graph: Graph,
-    indices: Table,
-    progress: Callable[[int], None],
-    check: Callable[[Op], Check] | None = None,
-) -> Checks:
-    """By default each op is judged as it was recorded."""
-    found = Checks(len(graph.trace))
-    for done, index in enumerate(indices.tolist()):
-        progress(done)
-        if garbage_read_by(op := graph.trace[index]):
-            found.add(Check(graph.side, op, None, UNINITIALISED))
+def check_ops(graph: Graph, indices: Table, check: Callable[[Op], Check] | None = None) -> Checked:
+    """Ops of one form. By default each is judged as it was recorded."""
+    trace, remarks = graph.trace, []
+    figures = np.full((2, len(indices)), math.nan) if check else clear_together(trace, indices)
+    for at in np.flatnonzero(np.isnan(figures[0])).tolist():
+        if garbage_read_by(op := trace[int(indices[at])]):
+            found = Check(graph.side, op, None, UNINITIALISED)
         else:
-            found.add(check(op) if check else check_kernel(graph.side, op, graph.environment))
+            found = check(op) if check else _confirmed(graph, op)
+        if found.judgement:
+            figures[:, at] = found.judgement.score, found.judgement.error
+        if found.obstacle or found.notes:
+            remarks.append((op.index, op.name, found.obstacle, found.notes, found.has_failed))
+    return Checked(figures, remarks)
+
+
+def _confirmed(graph: Graph, op: Op) -> Check:
+    """An accelerator may clear an op. All else is for the CPU to say."""
+    found = check_kernel(graph.side, op, graph.environment)
+    if accelerator() and (found.is_wrong or found.notes):
+        with replaying_on(None):
+            return check_kernel(graph.side, op, graph.environment)
     return found

@@ -28,7 +28,7 @@ _SUSPECT = 12  # budgets, where a replay blames one element at 32
 _SUSPECT_SHARE = 1 / 8
 
 
-class _Matmul(NamedTuple):
+class Matmul(NamedTuple):
     """`result = alpha * left @ right + beta * bias`, all with a batch dimension."""
 
     left: Tensor
@@ -37,6 +37,16 @@ class _Matmul(NamedTuple):
     bias: Tensor | None
     alpha: float
     beta: float
+
+    @staticmethod
+    def suits(part: Part, columns: int) -> bool:
+        (result,) = part.output_values
+        return (
+            result.dtype in (torch.float32, torch.float64)
+            and all(value.dtype == result.dtype for value in part.inputs)
+            and columns >= _FEWEST_COLUMNS
+            and result.numel >= _FEWEST_RUNS * _RUN
+        )
 
 
 @functools.cache
@@ -48,8 +58,10 @@ def _weights() -> Tensor:
 
 def screen_matmul(part: Part) -> Judgement | None:
     """None unless the op is a matmul, and plainly right."""
-    if (matmul := _described(part)) is None:
-        return None
+    return (matmul := _described(part)) and screen_product(part, matmul)
+
+
+def screen_product(part: Part, matmul: Matmul) -> Judgement | None:
     rounding = output_unit(part, part.outputs[0])
     error, sizes = _projected(matmul.result)
     want, spread = _projected_product(matmul)
@@ -68,24 +80,19 @@ def screen_matmul(part: Part) -> Judgement | None:
     return judgement if judgement.score <= PLAINLY_RIGHT else None
 
 
-def _described(part: Part) -> _Matmul | None:
+def _described(part: Part) -> Matmul | None:
     op = part.op
     if (factors := matmul_factors(part)) is None or is_formula(op) or cut_of(part) is None:
         return None
     (result,) = part.output_values
     alpha, beta = (op.arguments.get(name, 1) for name in ("alpha", "beta"))
-    if not (
-        result.dtype in (torch.float32, torch.float64)
-        and all(value.dtype == result.dtype for value in part.inputs)
-        and all(isinstance(factor, int | float) for factor in (alpha, beta))
-        and result.shape[-1] >= _FEWEST_COLUMNS
-        and result.numel >= _FEWEST_RUNS * _RUN
-    ):
+    are_numbers = all(isinstance(factor, int | float) for factor in (alpha, beta))
+    if not (are_numbers and Matmul.suits(part, result.shape[-1])):
         return None
     added = op.values_of("self") if "beta" in op.arguments and beta else []
     values = *(op.input_values[at] for at in factors), result, *added
     left, right, got, *bias = (v.peek()[(None,) * (3 - len(v.shape))] for v in values)
-    return _Matmul(left, right, got, bias[0] if bias else None, alpha, beta)
+    return Matmul(left, right, got, bias[0] if bias else None, alpha, beta)
 
 
 def _tiles(matrices: Tensor) -> list[Block]:
@@ -114,7 +121,7 @@ def _projected(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return sums, sizes / width
 
 
-def _projected_product(matmul: _Matmul) -> tuple[Tensor, Tensor]:
+def _projected_product(matmul: Matmul) -> tuple[Tensor, Tensor]:
     """What the result should project to, and a lower bound on the root sum square of its terms.
 
     By Minkowski's inequality, the bound holds for the mean over a row.
@@ -147,7 +154,7 @@ def _estimated(want: Tensor, error: Tensor, floor: Tensor, rounding: float, resu
     return Sums(*products, nonzero, peak, apart * scale, length * scale)
 
 
-def _replayed(part: Part, matmul: _Matmul, suspects: Tensor, floor: Tensor) -> Iterator[Sums]:
+def _replayed(part: Part, matmul: Matmul, suspects: Tensor, floor: Tensor) -> Iterator[Sums]:
     """Large terms in a few columns, as in most language models, make those runs suspect."""
     rounding = output_unit(part, part.outputs[0])
     runs, order = (suspects[:, 0] * matmul.result.shape[-1] + suspects[:, 2]).sort(stable=True)

@@ -29,6 +29,7 @@ from opdiff._check.scoring import (
     sums_of,
     total,
 )
+from opdiff._check.screens import rows_looked_up, screen_convolution, screen_narrow
 from opdiff._check.slabs import Cut, Slab, cut_of
 from opdiff._evidence.metrics import Tolerance, gap, is_bitwise_equal, outside
 from opdiff._evidence.rounding import output_unit
@@ -82,17 +83,29 @@ def slabs_of(part: Part) -> list[Slab]:
 def _judge_by_size(part: Part) -> Judgement:
     """A screen can only clear an op. Blame always comes from a replay."""
     size = _size(part)
-    if size <= _SCREENED // 4 or (cut := cut_of(part)) is None:
+    if size <= _SCREENED // 4:
         return judge_part(part)
     registration = traits.registration(part.op)
     has_budget = registration.rtol is registration.atol is None and not traits.is_exact(part.op)
-    if has_budget and cut.terms and (cleared := screen_matmul(part)):
+    if has_budget and registration.reference is None and (cleared := _cleared(part)):
         return cleared
+    if (cut := cut_of(part)) is None:
+        return judge_part(part)
     if size > _SCREENED and not cut.terms:
         screened = _screen(cut) if has_budget else _in_slabs(cut, _SCREENED)
         if screened and not screened.is_wrong:
             return screened
     return judge_part(part) if size <= _LARGEST_WHOLE else _in_slabs(cut, _SLAB)
+
+
+def _cleared(part: Part) -> Judgement | None:
+    try:
+        if (rows := rows_looked_up(part)) and (found := judge_part(rows)).score <= PLAINLY_RIGHT:
+            return found
+        narrow = screen_narrow(part) if _size(part) <= _LARGEST_WHOLE else None
+        return narrow or screen_matmul(part) or screen_convolution(part)
+    except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError):
+        return None  # a malformed call, of which the replay will say so
 
 
 def _in_slabs(cut: Cut, size: int) -> Judgement:

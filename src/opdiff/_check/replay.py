@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opdiff._check.accelerating import accelerator_for
 from opdiff._graph.graph import UNINITIALISED
 from opdiff._graph.parts import Part
 from opdiff._ops import replayable, traits
@@ -88,10 +89,20 @@ def plain_torch() -> Iterator[None]:
 
 def replay(part: Part, read: Reader = Value.peek, *, wide: bool = True) -> dict[int, Tensor]:
     """The part's outputs by position: in float64 from contiguous inputs, or else as recorded."""
+    if wide and traits.functional_name(part.op.name) in replayable.LOOKUPS:
+        # Widening a whole table for a few of its rows is slow.
+        inputs = part.op.input_values
+        bound = map_leaves(
+            lambda x: read(inputs[x.position]) if isinstance(x, Slot) else x, part.arguments
+        )
+        return {at: x.to(wide_dtype(x.dtype)) for at, x in run(part, bound, wide=True).items()}
     return run(part, bind(part, read, wide=wide), wide=wide)
 
 
-def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
+def bind(
+    part: Part, read: Reader, *, wide: bool, floats: torch.dtype = torch.float64
+) -> dict[str, Any]:
+    """`floats` is what real numbers are widened to."""
     op = part.op
     is_read = {value.serial for value in part.inputs}
     written = {op.input_values[position].serial for position in op.written}
@@ -100,12 +111,13 @@ def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
     promotes = wide and makes_floats and traits.is_pointwise(op)
     promotes = promotes and not any(is_inexact(value.dtype) for value in op.input_values)
 
-    weight = large_weight(op) if wide else None
+    weight = large_weight(op) if wide and floats == torch.float64 else None
 
     def materialise(item: Any, widen: bool) -> Any:
         if isinstance(item, Slot):
             value = op.input_values[item.position]
             dtype = wide_dtype(value.dtype) if widen else value.dtype
+            dtype = floats if widen and dtype == torch.float64 else dtype
             if value.serial not in is_read:
                 return torch.zeros(value.shape, dtype=dtype)
             tensor, copy = read(value), value.serial in written
@@ -143,7 +155,7 @@ def bind(part: Part, read: Reader, *, wide: bool) -> dict[str, Any]:
 def run(part: Part, bound: dict[str, Any], *, wide: bool) -> dict[int, Tensor]:
     op = part.op
     try:
-        returned = list(leaves(_call(op, bound, wide)))
+        returned = (wide and _accelerated(op, bound)) or list(leaves(_call(op, bound, wide)))
     except Exception as error:  # kernels raise every kind, and a user's reference may too
         is_lacking = isinstance(error, NotImplementedError) and not is_formula(op)
         kind = CannotReplay if is_lacking else ReplayFailed
@@ -167,6 +179,21 @@ def run(part: Part, bound: dict[str, Any], *, wide: bool) -> dict[int, Tensor]:
     return {position: found[position] for position in part.outputs if position in found}
 
 
+def _accelerated(op: Op, bound: dict[str, Any]) -> list[Any]:
+    """Nothing where the op is for the CPU, or the device lacks the kernel or the memory."""
+    if (device := accelerator_for(op)) is None or op.written or torch.is_grad_enabled():
+        return []
+
+    def sent(item: Any) -> Any:
+        return item.to(device).to(wide_dtype(item.dtype)) if isinstance(item, Tensor) else item
+
+    try:
+        returned = leaves(_call(op, map_leaves(sent, bound), wide=True))
+        return [item.cpu() if isinstance(item, Tensor) else item for item in returned]
+    except RuntimeError:
+        return []
+
+
 def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
     if op.name == GRAPH_OUTPUTS:
         return bound["src"]
@@ -178,7 +205,12 @@ def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
     if wide and kernel._overloadname.endswith("dtype") and "out_dtype" in bound:
         del bound["out_dtype"]  # float64 has no wider type to accumulate into
         kernel = kernel.overloadpacket.default
-    return _in_slabs(op, kernel, bound) if wide and large_weight(op) else kernel(**bound)
+    is_sliced = wide and large_weight(op) and len({t.dtype for t in _tensors(bound)}) > 1
+    return _in_slabs(op, kernel, bound) if is_sliced else kernel(**bound)
+
+
+def _tensors(bound: dict[str, Any]) -> list[Tensor]:
+    return [item for item in bound.values() if isinstance(item, Tensor)]
 
 
 def large_weight(op: Op) -> Value | None:

@@ -2,17 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdiff._check.replay import CannotReplay, obstacle, replay, run
+from opdiff._check.replay import CannotReplay, obstacle, replay
 from opdiff._graph.parts import Part
-from opdiff._ops import replayable, traits
 from opdiff._ops.numbers import is_inexact, is_raw, wide_dtype
-from opdiff._trace import Op, Value, Version
-from opdiff._trace.arguments import Slot, map_leaves
+from opdiff._trace import Value, Version
 
 OTHER_SHAPE = "replay gave another shape"
 
@@ -66,14 +63,7 @@ class Rerun:
         return outputs
 
     def _replay(self, part: Part) -> dict[int, Tensor]:
-        if traits.functional_name(part.op.name) in replayable.LOOKUPS:
-            # Widening a whole table for a few of its rows is slow.
-            bound = map_leaves(lambda x: self._operand(part.op, x), part.arguments)
-            return run(part, bound, wide=True)
         return replay(part, self.read)
-
-    def _operand(self, op: Op, item: Any) -> Any:
-        return self.read(op.input_values[item.position]) if isinstance(item, Slot) else item
 
     def _instead(self, part: Part, reason: CannotReplay) -> dict[int, Tensor]:
         """The outputs of a part that cannot be replayed. Those left out read as recorded."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opdiff._check.budget import is_wide, score_rounding
 from opdiff._check.slabs import Slab
-from opdiff._evidence.chunking import Floats, dot, tallies
+from opdiff._evidence.chunking import Floats, as_float_rows, dot, row_dots, tallies
 from opdiff._evidence.metrics import length, norm, relative
 from opdiff._evidence.rounding import output_unit
 from opdiff._graph.parts import Part
@@ -56,11 +56,6 @@ class Judgement:
     @property
     def is_wrong(self) -> bool:
         return self.score > 1
-
-    @property
-    def budget(self) -> float | None:
-        """The `error` at which the op would be blamed, if its errors kept their pattern."""
-        return self.error / self.score if self.error and 0 < self.score < math.inf else None
 
 
 class Sums(NamedTuple):
@@ -132,6 +127,24 @@ def sums_of(part: Part, position: int, got: Tensor, want: Tensor, spread: Tensor
 
     tensors = (got, want, spread) if isinstance(spread, Tensor) else (got, want)
     return total(tallies(quickly, carefully, *tensors))
+
+
+def row_scores(part: Part, position: int, got: Tensor, want: Floats, spread: Floats) -> Floats:
+    """The same score, and the error, for each member of a stack. NaN where one is not finite."""
+    rounding, limits = output_unit(part, position), _limits(part)
+    error = as_float_rows(got) - want
+    apart, size = np.sqrt(row_dots(error, error)), np.sqrt(row_dots(want, want))
+    nonzero = want.shape[1] if want.all() else np.logical_or(want, error).sum(1)
+    budget = np.abs(want)  # in roundings
+    budget += (spread + _underflow(got.dtype)) / rounding
+    error /= budget
+    own = np.divide(want, budget, out=budget)
+    squares = row_dots(own, own)
+    bias = np.abs(row_dots(own, error)) / np.maximum(squares + np.sqrt(squares), 1e-300)
+    rms = np.sqrt(row_dots(error, error)) / (np.sqrt(nonzero) + 2)
+    peak = np.abs(error, out=error).max(1)
+    score = np.maximum.reduce([bias / limits.bias, rms / limits.rms, peak / limits.peak]) / rounding
+    return np.stack([np.where(size < math.inf, score, math.nan), apart / np.maximum(size, 1e-300)])
 
 
 def excess(

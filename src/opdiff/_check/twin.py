@@ -1,5 +1,6 @@
 """A run's twin: the same run in exact arithmetic, in memory that follows its live tensors."""
 
+import copy
 import dataclasses
 import heapq
 import math
@@ -53,6 +54,9 @@ class Start:
     quantisers: set[int] = field(default_factory=set)
     products: dict[int, dict[int, Tensor]] = field(default_factory=dict)
     room: int = 1 << 25  # for elements of those
+
+    def copy(self) -> "Start":
+        return Start(**{name: copy.copy(item) for name, item in vars(self).items()})
 
 
 class Twin(Rerun):
@@ -231,7 +235,7 @@ class Twin(Rerun):
             return value.peek().to(dtype) if is_inexact(value.dtype) else value.peek()
         if self._shake and value.version in self._start.loose:
             return self._with_noise(value, working_unit(value.dtype))
-        if value.version in self._start.borrowed:
+        if value.version in self._start.borrowed and value.numel:
             return value.window(self._memory(value))
         return value.window(self._garbage(value)) if self._is_garbage(value) else value.peek()
 

@@ -1,5 +1,6 @@
 """The commands that end in a report: `compare`, `run`, `diff`, `check` and `demo`."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -7,12 +8,14 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Argument, Option
 
 from opdiff._cli import crashes, options
+from opdiff._cli.arguments import check_arguments
 from opdiff._cli.memory import prefer_huge_pages
 from opdiff._cli.outputs import CsvFile, HtmlFile, Outputs
-from opdiff._cli.terminal import print_lines, print_report, progress_bar
+from opdiff._cli.terminal import print_lines, print_report, progress_bar, remark
 
 if TYPE_CHECKING:
-    from opdiff._findings import Side
+    from opdiff._compare.workers import Means
+    from opdiff._findings import Finding, Side
     from opdiff._report import Report
     from opdiff._run.job import Program
 
@@ -28,6 +31,9 @@ def compare(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    first: options.First = False,
+    workers: options.Workers = None,
+    judge_on: options.JudgeOn = None,
     verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
@@ -41,15 +47,17 @@ def compare(
       opdiff compare cuda.h5 npu.h5 --html report.html
       opdiff compare before.h5 after.h5 --rtol 1e-3 --atol 1e-5
     """
+    check_arguments(traces=[reference, candidate], rtol=rtol, atol=atol)
+    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     prefer_huge_pages()
     from opdiff._evidence.metrics import Tolerance
     from opdiff._report.comparing import compare_as_command
 
-    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     _load(imports)
+    tolerance, means = Tolerance(rtol, atol), _means(workers, judge_on, first)
     with crashes.reported():
         with progress_bar() as progress:
-            report = compare_as_command(reference, candidate, Tolerance(rtol, atol), progress)
+            report = compare_as_command(reference, candidate, tolerance, progress, means)
         _conclude(report, outputs, list_ops, verbose)
 
 
@@ -93,6 +101,9 @@ def run(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    first: options.First = False,
+    workers: options.Workers = None,
+    judge_on: options.JudgeOn = None,
     verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
@@ -102,6 +113,8 @@ def run(
       opdiff run model.py:build --reference cpu+fp64 --candidate cuda --backward
       opdiff run model.py:build --reference cpu --candidate cpu+inductor
     """
+    check_arguments(programs=[program], targets=[reference, candidate], rtol=rtol, atol=atol)
+    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
     prefer_huge_pages()
     from opdiff._capture.extent import Extent
     from opdiff._evidence.metrics import Tolerance
@@ -110,14 +123,14 @@ def run(
     from opdiff._trace.filters import Filter
 
     found = find_program(program, arguments or ())
-    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
     _load(imports)
     settings = backward, cotangent, Tolerance(rtol, atol), keep, overwrite, confirm
     compiling = Compiling(compile_mode, dynamic or None)
     extent = Extent.parse(
         "sketch" if zoom else "full", Filter.parse(steps, modules, ops, phases), max_size
     )
-    chosen = Options(*settings, tuple(imports or ()), compiling, narrow_seconds, sync_rng, extent)
+    more = compiling, narrow_seconds, sync_rng, extent, _means(workers, judge_on, first)
+    chosen = Options(*settings, tuple(imports or ()), *more)
     with progress_bar() as progress:
         report = run_program(found, reference, candidate, chosen, progress)
     _conclude(report, outputs, list_ops, verbose, _kept(report))
@@ -151,6 +164,9 @@ def diff(
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
     list_ops: options.ListOps = False,
+    first: options.First = False,
+    workers: options.Workers = None,
+    judge_on: options.JudgeOn = None,
     verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
@@ -163,6 +179,9 @@ def diff(
       opdiff diff port.py:original port.py:mine
       opdiff diff model.py:full model.py:cached --candidate cuda+autocast-bf16
     """
+    targets = reference_target, candidate_target
+    check_arguments(programs=[reference, candidate], targets=targets, rtol=rtol, atol=atol)
+    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
     prefer_huge_pages()
     from opdiff._evidence.metrics import Tolerance
     from opdiff._run.calling import find_call
@@ -172,10 +191,10 @@ def diff(
         "reference": find_call(reference),
         "candidate": find_call(candidate),
     }
-    outputs = Outputs(keep, json=json_file, html=html_file, csv=csv_file)
     _load(imports)
     settings = backward, None, Tolerance(rtol, atol), keep, overwrite
-    chosen = Options(*settings, imports=tuple(imports or ()), sync_rng=sync_rng)
+    means = _means(workers, judge_on, first)
+    chosen = Options(*settings, imports=tuple(imports or ()), sync_rng=sync_rng, means=means)
     with progress_bar() as progress:
         report = run_programs(calls, reference_target, candidate_target, chosen, progress)
     _conclude(report, outputs, list_ops, verbose, _kept(report))
@@ -192,6 +211,8 @@ def check(
     json_file: options.JsonFile = None,
     html_file: HtmlFile = None,
     csv_file: CsvFile = None,
+    workers: options.Workers = None,
+    judge_on: options.JudgeOn = None,
     verbose: options.Verbose = False,
     imports: options.Imports = None,
 ) -> None:
@@ -201,14 +222,15 @@ def check(
       opdiff check npu.h5
       opdiff check cpu.h5 --on cuda      test a device without the model's code
     """
+    check_arguments(traces=[trace], targets=[on])
+    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     prefer_huge_pages()
     from opdiff._report.comparing import check_file
 
-    outputs = Outputs(json=json_file, html=html_file, csv=csv_file)
     _load(imports)
     with crashes.reported():
         with progress_bar() as progress:
-            report = check_file(trace, on, progress)
+            report = check_file(trace, on, progress, _means(workers, judge_on))
         _conclude(report, outputs, list_ops=False, verbose=verbose)
 
 
@@ -234,6 +256,20 @@ def _load(imports: list[str] | None) -> None:
         from opdiff._run.loading import load
 
         load(name)
+
+
+def _means(workers: int | None, judge_on: str | None, first: bool = False) -> "Means":
+    from opdiff._report.comparing import means_of
+
+    return dataclasses.replace(means_of(workers, judge_on, first), announce=_announce)
+
+
+def _announce(culprit: "Finding") -> None:
+    where = f" at {culprit.source}" if culprit.source else ""
+    remark(
+        f"The culprit is {culprit.op}{where} ({culprit.cause}). Looking for more findings, "
+        "which --first would skip."
+    )
 
 
 def _kept(report: "Report") -> list[str]:

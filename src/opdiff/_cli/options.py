@@ -100,3 +100,16 @@ MaxSize = Annotated[
         help="Such as 20GB. Near it, a trace falls back to sketches. Default: half the free space.",
     ),
 ]
+First = Annotated[
+    bool, Option("--first", help="Stop at the culprit, as soon as nothing earlier can replace it.")
+]
+Workers = Annotated[
+    int | None,
+    Option(
+        metavar="N", min=1, help="Processes that check ops. Default: one a core, on large traces."
+    ),
+]
+JudgeOn = Annotated[
+    str | None,
+    Option(metavar="DEVICE", help="Do the heavy float64 work there. The CPU confirms findings."),
+]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from opdiff._cli.terminal import print_file
+from opdiff._destinations import check_destination, write_text
 from opdiff._errors import OpdiffError
 
 if TYPE_CHECKING:
@@ -27,8 +28,6 @@ class Outputs:
     """A comparison can take minutes, so this finds out first whether its files can be written."""
 
     def __init__(self, coming: Path | None = None, **paths: Path | None) -> None:
-        from opdiff._report.destinations import check_destination
-
         self._paths = {kind: path for kind, path in paths.items() if path is not None}
         taken: dict[str, str] = {}
         for kind, path in self._paths.items():
@@ -43,7 +42,6 @@ class Outputs:
 
     def write(self, report: "Report") -> None:
         """One that fails does not cost the others."""
-        from opdiff._report.destinations import write_text
         from opdiff._report.report import as_text
 
         failures = []

@@ -132,7 +132,7 @@ def _calls(
 
 
 def _conclude(measure: Callable[[], "Profile"], json_file: Path | None) -> None:
-    from opdiff._report.destinations import check_destination, write_text
+    from opdiff._destinations import check_destination, write_text
     from opdiff._run.loading import describe_error
 
     is_piped = json_file == Path("-")

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from opdiff._cli import options
+from opdiff._cli.arguments import check_arguments
 from opdiff._errors import OpdiffError
 
 
@@ -81,6 +82,7 @@ def record(
         raise OpdiffError(
             f"Give -o TRACE, and put it before {program}: what follows is the script's."
         )
+    check_arguments(programs=[] if module else [program], targets=[target])
 
     from opdiff._capture.distributed.launch import own_file, own_trace
     from opdiff._capture.extent import Extent

@@ -3,16 +3,22 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from opdiff._printable import printable
 
+_PAUSE = 0.05  # seconds between updates of a progress bar
 _VERDICT_STYLES = {"MATCH": "bold green", "DIVERGED": "bold red", "INCONCLUSIVE": "bold yellow"}
 
 
 def complain(error: object) -> None:
     shown = "\n".join(map(printable, str(error).split("\n")))
     print(f"opdiff: error: {shown}", file=sys.stderr)
+
+
+def remark(text: str) -> None:
+    print(f"opdiff: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -60,11 +66,17 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task("")
+    task, shown, due = bar.add_task(""), "", 0.0
 
     def advance(stage: str, done: int, total: int) -> None:
-        bar.start()
-        bar.update(task, description=stage, completed=done, total=total)
+        """Each stage has its own pace, and so its own estimate of the time left."""
+        nonlocal shown, due
+        if stage != shown:
+            bar.start()
+            bar.reset(task, description=(shown := stage), completed=done, total=total)
+        elif (now := time.monotonic()) > due:
+            due = now + _PAUSE
+            bar.update(task, completed=done, total=total)
 
     try:
         yield advance

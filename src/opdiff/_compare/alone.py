@@ -1,7 +1,7 @@
 """Judges one trace with no other: only the claim that its kernels are right."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 import numpy as np
@@ -10,17 +10,19 @@ from opdiff._blame.compiled.judge import CompiledJudge
 from opdiff._blame.generation import with_calls
 from opdiff._blame.kernels import kernel_finding
 from opdiff._blame.ledger import Ledger
+from opdiff._check.accelerating import replaying_on
 from opdiff._check.elsewhere import check_on
-from opdiff._check.kernels import Check, Checks, check_kernel, check_ops
+from opdiff._check.kernels import Check, Checks, check_kernel
 from opdiff._check.replay import plain_torch
 from opdiff._compare import claims
 from opdiff._compare.admitting import admit, admit_filters
-from opdiff._compare.driver import stage
+from opdiff._compare.examining import Examination
 from opdiff._compare.summary import outcome_of
+from opdiff._compare.workers import Local, Means
 from opdiff._devices.targets import parse_target
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
-from opdiff._findings import Outcome, Progress
+from opdiff._findings import Outcome, Progress, Side
 from opdiff._findings.alignment import COMPARED, Alignment
 from opdiff._graph.graph import UNINITIALISED, Graph
 from opdiff._graph.results import NO_NUMBERS
@@ -41,7 +43,7 @@ _BEYOND_CHECKING = (
 
 
 def check_trace(
-    trace: Trace, on: str | None, progress: Progress, *, is_alone: bool = True
+    trace: Trace, on: str | None, progress: Progress, means: Means, *, is_alone: bool = True
 ) -> Outcome:
     """Each op against float64, as it was recorded or as the target `on` computes it.
 
@@ -57,7 +59,15 @@ def check_trace(
         alignment = Alignment.of(np.full(len(indices), NONE), indices)
         is_eager = trace.columns.ops["kind"][indices] != KINDS.index("compiled")
         rows = np.flatnonzero(is_eager & ~graph.have_role("allocation")[indices])
-        checks = check_ops(graph, indices[rows], stage(progress, "Checking ops", len(rows)), check)
+        every, elsewhere = np.ones(len(rows), bool), check if on else None
+        sides: dict[Side, Graph] = {"candidate": graph}
+        examination = Examination(
+            sides, {"candidate": indices[rows]}, every, Tolerance(), elsewhere
+        )
+        with replaying_on(means.device):
+            # A forked process cannot use a device.
+            deque(examination.run(Local(1) if on else means.executor, progress), 0)
+        checks = examination.checks["candidate"]
         alignment.rate(rows, checks.errors[indices[rows]], checks.budgets[indices[rows]])
         unchecked: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for row, index in zip(rows.tolist(), indices[rows].tolist(), strict=True):

@@ -1,19 +1,23 @@
 """Compares two traces, whatever they hold: graph, check, match, blame, and then the claims."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
 from opdiff._blame.generation import with_calls
 from opdiff._blame.ledger import Ledger
 from opdiff._blame.rules import Rules
-from opdiff._check.kernels import Checks, check_ops
+from opdiff._check.accelerating import replaying_on
 from opdiff._check.replay import plain_torch
 from opdiff._compare import claims
 from opdiff._compare.admitting import admit_pair
+from opdiff._compare.early import outcome_at
+from opdiff._compare.examining import Examination
 from opdiff._compare.summary import summarised
+from opdiff._compare.workers import BY_DEFAULT, Means
 from opdiff._compare.zooming import plan_zoom
 from opdiff._evidence.metrics import Tolerance
-from opdiff._findings import SIDES, Outcome, Progress, Side
+from opdiff._findings import Outcome, Progress, Side
 from opdiff._graph.graph import Graph
 from opdiff._match import identical
 from opdiff._match.align import align
@@ -23,7 +27,8 @@ from opdiff._match.linking import Linker
 from opdiff._match.links import Links
 from opdiff._match.pairing import pair_results
 from opdiff._trace import Trace
-from opdiff._trace.schema import KINDS, NONE, Table
+from opdiff._trace.cores import one_thread
+from opdiff._trace.schema import NONE, Table
 
 
 def stage(progress: Progress, name: str, total: int, start: int = 0) -> Callable[[int], None]:
@@ -32,7 +37,11 @@ def stage(progress: Progress, name: str, total: int, start: int = 0) -> Callable
 
 
 def compare_traces(
-    reference: Trace, candidate: Trace, tolerance: Tolerance, progress: Progress
+    reference: Trace,
+    candidate: Trace,
+    tolerance: Tolerance,
+    progress: Progress,
+    means: Means = BY_DEFAULT,
 ) -> Outcome:
     ledger = Ledger()
     admit_pair(reference, candidate, ledger)
@@ -40,18 +49,38 @@ def compare_traces(
     with plain_torch():
         graphs = {side: Graph(side, trace) for side, trace in traces.items()}
         progress("Aligning", 0, 1)
-        links = Links(graphs, align(reference, candidate))
-        are_equal = identical.equal_rows(reference, candidate, links.rows)
-        checks = _check(links, ~are_equal & (not tolerance.is_given), progress)
-
+        links = Links(graphs, rows := align(reference, candidate))
+        are_equal = identical.equal_rows(reference, candidate, rows)
+        columns: dict[Side, Table] = {"reference": rows.reference, "candidate": rows.candidate}
+        examination = Examination(graphs, columns, ~are_equal, tolerance)
+        checks = examination.checks
         estimator = None if links.can_be_rerun or tolerance.is_given else Estimator(links)
-        linker = Linker(links, checks, tolerance, estimator)
-        linker.walk(are_equal, stage(progress, "Linking ops", len(links.rows)))
+        linker = Linker(links, checks, tolerance, estimator, are_equal)
+
+        is_awaited = bool(means.first or means.announce) and links.can_be_rerun
+        frontiers = examination.run(means.executor, progress)
+        with replaying_on(means.device), contextlib.closing(frontiers):
+            for frontier in frontiers:
+                if is_awaited and (row := examination.suspect) < frontier:
+                    is_awaited = False
+                    linker.walk(row + 1, examination.figures, lambda _: None)
+                    early = outcome_at(row, links, checks, tolerance, ledger)
+                    if early and means.first:
+                        return with_calls(early, traces)
+                    if early and means.announce and examination.has_much_left:
+                        means.announce(early.findings[0])
+        with one_thread():
+            linker.walk(len(rows), examination.figures, stage(progress, "Linking ops", len(rows)))
+        del examination, linker
+
         replayed = stage(progress, "Pairing results", len(reference) + len(candidate))
-        pairing = pair_results(links, tolerance, estimator, replayed)
+        with replaying_on(means.device):
+            pairing = pair_results(links, tolerance, estimator, replayed)
+        if means.device and pairing.twins and pairing.mismatches:  # only the CPU may blame
+            pairing = pair_results(links, tolerance, estimator, replayed)
 
         rules = Rules(links, checks, pairing, tolerance, ledger)
-        rules.apply(stage(progress, "Judging ops", len(links.rows)))
+        rules.apply(stage(progress, "Judging ops", len(rows)))
         progress("Judging results", 0, 1)
         shown = claims.harmless_rounding(links, pairing, rules, tolerance, ledger)
         claims.right_kernels(checks, ledger, estimator)
@@ -60,27 +89,11 @@ def compare_traces(
 
         outcome = summarised(links, checks, pairing, shown, tolerance, ledger)
         if estimator and links.estimates and reference.golden is None:
-            zoom = plan_zoom(traces, links.rows, outcome.findings, _least_certain(links, estimator))
+            zoom = plan_zoom(traces, rows, outcome.findings, _least_certain(links, estimator))
             outcome = dataclasses.replace(outcome, zoom=zoom)
     reference.verify()
     candidate.verify()
     return with_calls(outcome, traces)
-
-
-def _check(links: Links, rows: Table, progress: Progress) -> dict[Side, Checks]:
-    """The ops in these rows, on each side alone."""
-    wanted = {}
-    for side, column in zip(SIDES, (links.rows.reference, links.rows.candidate), strict=True):
-        graph, indices = links.graphs[side], column[rows & (column != NONE)]
-        is_eager = graph.trace.columns.ops["kind"][indices] != KINDS.index("compiled")
-        wanted[side] = indices[graph.have_role("compute", "move")[indices] & is_eager]
-    total, starts = sum(map(len, wanted.values())), (0, len(wanted["reference"]))
-    return {
-        side: check_ops(
-            links.graphs[side], wanted[side], stage(progress, "Checking ops", total, start)
-        )
-        for side, start in zip(SIDES, starts, strict=True)
-    }
 
 
 def _least_certain(links: Links, estimator: Estimator) -> list[Row]:

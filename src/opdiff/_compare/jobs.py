@@ -1,6 +1,7 @@
 """Has each rank judged, by one process or by several, and makes one outcome of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ from opdiff._blame.collectives import with_collectives, with_own_collectives
 from opdiff._compare.alone import check_trace
 from opdiff._compare.driver import compare_traces
 from opdiff._compare.joined import is_split_by_hand, judge_joined
+from opdiff._compare.launched import Launched
 from opdiff._compare.merging import merged
 from opdiff._compare.mirroring import mirrored, swapped
 from opdiff._compare.shards import judge_sharded
-from opdiff._compare.workers import Outcomes
+from opdiff._compare.workers import Executor, Local, Means
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Outcome, Progress, Side
@@ -21,7 +23,7 @@ from opdiff._graph.jobs import Job, identity, listed
 from opdiff._trace import Trace
 from opdiff._trace.folders import is_folder
 
-Sharing = Callable[[Sequence[int], Callable[[Sequence[int]], Outcomes]], Outcomes | None]
+Outcomes = dict[int, Outcome]
 _SINGLE = -1  # among the ranks to judge, the single process
 
 
@@ -39,24 +41,34 @@ def _of_rank(progress: Progress, rank: int) -> Progress:
     return lambda stage, done, total: progress(f"{whose}: {stage.lower()}", done, total)
 
 
+def _each_rank(
+    ranks: Sequence[int], judge: Callable[[int, Means], Outcome | None], means: Means
+) -> Outcomes:
+    """Under torchrun the processes share the ranks. Otherwise workers share each rank's ops."""
+    outer: Executor = Local(1)
+    inner = Means(means.executor, means.device)
+    if isinstance(means.executor, Launched):
+        outer, inner = means.executor, Means(Local(1), means.device)
+    answers = outer.map(lambda task: judge(ranks[task], inner), [1] * len(ranks))
+    return {rank: each for each, rank in zip(answers, ranks, strict=True) if each}
+
+
 def compare_jobs(
-    reference: Path, candidate: Path, tolerance: Tolerance, progress: Progress, share: Sharing
-) -> JobOutcome | None:
-    """None in a process that only helps."""
+    reference: Path, candidate: Path, tolerance: Tolerance, progress: Progress, means: Means
+) -> JobOutcome:
     if is_folder(reference) and is_folder(candidate):
         with Job.in_folder(candidate) as right, Job.in_folder(reference) as left:
             jobs: dict[Side, Job] = {"reference": left, "candidate": right}
-            return _rank_by_rank(jobs, tolerance, progress, share)
+            return _rank_by_rank(jobs, tolerance, progress, means)
     if is_folder(candidate):
-        return _against_single(reference, candidate, tolerance, progress, share)
+        return _against_single(reference, candidate, tolerance, progress, means)
     if tolerance.is_given:
         Trace(candidate).close()
         raise OpdiffError(
             f"{reference} is a folder of ranks and {candidate} is one trace. Give the single "
             "process first, as the reference that the tolerance is relative to."
         )
-    found = _against_single(candidate, reference, tolerance, progress, share)
-    return found and _turned_round(found)
+    return _turned_round(_against_single(candidate, reference, tolerance, progress, means))
 
 
 def _turned_round(job: JobOutcome) -> JobOutcome:
@@ -70,19 +82,15 @@ def _turned_round(job: JobOutcome) -> JobOutcome:
 
 
 def _rank_by_rank(
-    jobs: Mapping[Side, Job], tolerance: Tolerance, progress: Progress, share: Sharing
-) -> JobOutcome | None:
-    def judge(ranks: Sequence[int]) -> Outcomes:
-        outcomes = {}
-        for rank in ranks:
-            left, right = (jobs[side].trace(rank) for side in SIDES)
-            if left and right:
-                traces: dict[Side, Trace] = {"reference": left, "candidate": right}
-                outcome = compare_traces(left, right, tolerance, _of_rank(progress, rank))
-                if not tolerance.is_given:
-                    outcome = with_collectives(outcome, jobs, rank, traces)
-                outcomes[rank] = outcome
-        return outcomes
+    jobs: Mapping[Side, Job], tolerance: Tolerance, progress: Progress, means: Means
+) -> JobOutcome:
+    def judge(rank: int, own: Means) -> Outcome | None:
+        left, right = (jobs[side].trace(rank) for side in SIDES)
+        if not (left and right):
+            return None
+        traces: dict[Side, Trace] = {"reference": left, "candidate": right}
+        outcome = compare_traces(left, right, tolerance, _of_rank(progress, rank), own)
+        return outcome if tolerance.is_given else with_collectives(outcome, jobs, rank, traces)
 
     sizes = [jobs[side].world_size for side in SIDES]
     if sizes[0] != sizes[1] and all(job.states_its_size for job in jobs.values()):
@@ -90,44 +98,40 @@ def _rank_by_rank(
             f"{jobs['reference'].path} is a job of {sizes[0]} ranks, and {jobs['candidate'].path} "
             f"one of {sizes[1]}. Compare each with the trace of a single process."
         )
-    if (outcomes := share(list(jobs["candidate"].files), judge)) is None:
-        return None
+    outcomes = _each_rank(list(jobs["candidate"].files), judge, means)
     found = (each for rank, outcome in outcomes.items() for each in blame.placed(rank, outcome))
     findings = blame.ordered(jobs["candidate"], found)
     return _gathered(jobs, outcomes, merged(outcomes, findings, *_gaps(jobs)))
 
 
-def _judge_each_alone(
-    job: Job, on: str | None, progress: Progress, ranks: Sequence[int], is_alone: bool = True
-) -> Outcomes:
-    outcomes = {}
-    for rank in ranks:
-        if trace := job.trace(rank):
-            outcome = check_trace(trace, on, _of_rank(progress, rank), is_alone=is_alone)
-            outcomes[rank] = outcome if on else with_own_collectives(outcome, job, trace)
-    return outcomes
+def _judge_alone(
+    job: Job, on: str | None, progress: Progress, rank: int, means: Means, is_alone: bool = True
+) -> Outcome | None:
+    if not (trace := job.trace(rank)):
+        return None
+    outcome = check_trace(trace, on, _of_rank(progress, rank), means, is_alone=is_alone)
+    return outcome if on else with_own_collectives(outcome, job, trace)
 
 
-def check_job(folder: Path, on: str | None, progress: Progress) -> JobOutcome:
+def check_job(folder: Path, on: str | None, progress: Progress, means: Means) -> JobOutcome:
     with Job.in_folder(folder) as job:
         jobs: dict[Side, Job] = {"candidate": job}
         gaps = _gaps(jobs)
-        outcomes = _judge_each_alone(job, on, progress, list(job.files))
+        outcomes = _each_rank(
+            list(job.files), functools.partial(_judge_alone, job, on, progress), means
+        )
         found = (each for rank, outcome in outcomes.items() for each in blame.placed(rank, outcome))
         outcome = merged(outcomes, blame.ordered(job, found), *gaps)
         return _gathered(jobs, outcomes, outcome)
 
 
 def _against_single(
-    file: Path, folder: Path, tolerance: Tolerance, progress: Progress, share: Sharing
-) -> JobOutcome | None:
-    def judge(ranks: Sequence[int]) -> Outcomes:
-        outcomes = _judge_each_alone(job, None, progress, ranks, is_alone=False)
-        if _SINGLE in ranks:
-            outcomes[_SINGLE] = check_trace(
-                single, None, _of_rank(progress, _SINGLE), is_alone=False
-            )
-        return outcomes
+    file: Path, folder: Path, tolerance: Tolerance, progress: Progress, means: Means
+) -> JobOutcome:
+    def judge(rank: int, own: Means) -> Outcome | None:
+        if rank == _SINGLE:
+            return check_trace(single, None, _of_rank(progress, rank), own, is_alone=False)
+        return _judge_alone(job, None, progress, rank, own, is_alone=False)
 
     with Job.in_folder(folder) as job, Trace(file) as single:
         _check_single(single, job)
@@ -135,8 +139,7 @@ def _against_single(
         doubts, notes = _gaps(jobs)
         is_joined = not tolerance.is_given and is_split_by_hand(job)
         alone = [] if tolerance.is_given or is_joined else [*job.files, _SINGLE]
-        if (checked := share(alone, judge)) is None:
-            return None
+        checked = _each_rank(alone, judge, means)
         if is_joined:
             outcome, outcomes = judge_joined(single, job, progress)
         else:

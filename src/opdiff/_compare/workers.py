@@ -1,120 +1,98 @@
-"""The processes that share a comparison under torchrun. They meet in the launcher's store."""
+"""Who does the work of a comparison: this process, forked ones, or those of torchrun."""
 
-import array
-import dataclasses
-import datetime
-import json
+import multiprocessing
 import os
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from opdiff import _findings
-from opdiff._errors import OpdiffError
-from opdiff._findings import Outcome
-from opdiff._findings.alignment import Alignment
+import torch
 
-Outcomes = dict[int, Outcome]
-_PIECE = 1 << 22  # the store refuses a value over 8 MiB
-_PATIENCE = datetime.timedelta(days=7)  # the launcher ends the job if a process dies
-_CLASSES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in vars(_findings).values()
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
-}
+from opdiff._findings import Finding
 
-
-def _encoded(item: Any) -> Any:
-    """As JSON, which unlike a pickle can build nothing but findings."""
-    if item is None or isinstance(item, int | float | str):
-        return item
-    if isinstance(item, complex):
-        return ["complex", item.real, item.imag]
-    if isinstance(item, array.array):
-        return ["array", item.typecode, item.tolist()]
-    if isinstance(item, Alignment):
-        return ["alignment", _encoded(vars(item))]
-    if type(item).__name__ in _CLASSES:
-        fields = dataclasses.fields(item)
-        return [type(item).__name__, *(_encoded(getattr(item, field.name)) for field in fields)]
-    if isinstance(item, Mapping):
-        return ["dict", *map(_encoded, item.items())]
-    if isinstance(item, Sequence):
-        return ["list" if isinstance(item, list) else "tuple", *map(_encoded, item)]
-    return str(item)
+A_SECOND = 2e8  # of work, roughly, as a cost in elements
+_MOST_BY_DEFAULT = 16
+_MEMORY_EACH = 3 << 30  # a replay of the largest op that is taken whole
 
 
-def _decoded(data: Any) -> Any:
-    match data:
-        case ["complex", real, imaginary]:
-            return complex(real, imaginary)
-        case ["array", code, numbers]:
-            return array.array(code, numbers)
-        case ["alignment", columns]:
-            vars(alignment := Alignment()).update(_decoded(columns))
-            return alignment
-        case [str(kind), *members]:
-            items = list(map(_decoded, members))
-            plain: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
-            return plain[kind](items) if kind in plain else _CLASSES[kind](*items)
-    return data
+class Executor(Protocol):
+    def map(self, work: Callable[[int], Any], costs: Sequence[float]) -> Generator[Any, None, None]:
+        """The answer for each task's number, in order."""
 
 
-def alone(tasks: Sequence[int], judge: Callable[[Sequence[int]], Outcomes]) -> Outcomes | None:
-    return judge(tasks)
+@dataclass(frozen=True)
+class Local:
+    """Forks where the work is large: as many workers as torch has threads, unless told."""
+
+    workers: int | None = None
+
+    def map(self, work: Callable[[int], Any], costs: Sequence[float]) -> Generator[Any, None, None]:
+        done, workers = 0, min(self._workers(sum(costs)), len(costs))
+        if workers > 1:
+            context = multiprocessing.get_context("fork")  # so they have the traces, and user's ops
+            pool = ProcessPoolExecutor(workers, context, _begin, (work, os.getpid()))
+            try:
+                for answer in pool.map(_do, range(len(costs))):
+                    done += 1
+                    yield answer
+            except (BrokenProcessPool, OSError):
+                pass  # out of memory or processes, or a crash, which will then show itself here
+            finally:
+                pool.shutdown(cancel_futures=True)
+        yield from map(work, range(done, len(costs)))
+
+    def _workers(self, cost: float) -> int:
+        if sys.platform != "linux" or multiprocessing.current_process().daemon:
+            return 1
+        if self.workers:
+            return self.workers
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        most = min(torch.get_num_threads(), _MOST_BY_DEFAULT, memory // _MEMORY_EACH)
+        return most if cost >= A_SECOND else 1
 
 
-def is_launched() -> bool:
-    """By torchrun itself, which starts a session for each process. A child of one is not."""
-    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    return is_torchrun and hasattr(os, "getsid") and os.getsid(0) == os.getpid()
+@dataclass(frozen=True)
+class Means:
+    """How to judge. None of it changes a figure but `device`, and no verdict at all.
+
+    Attributes:
+        device: an accelerator for the heavy float64 arithmetic.
+        first: stop at a culprit that nothing earlier can replace.
+        announce: is told of such a culprit, where the comparison goes on.
+    """
+
+    executor: Executor = field(default_factory=Local)
+    device: torch.device | None = None
+    first: bool = False
+    announce: Callable[[Finding], None] | None = None
 
 
-def _meet() -> tuple[Any, int, int]:
-    """The store, this process's place, and how many there are."""
-    # Not at the top: some builds of torch have no distributed package.
-    from torch._C._distributed_c10d import PrefixStore
-    from torch.distributed.rendezvous import rendezvous
-
-    try:
-        root, place, count = next(rendezvous("env://", timeout=_PATIENCE))
-    except (RuntimeError, ValueError) as error:
-        raise OpdiffError(f"The processes of this comparison cannot meet: {error}") from None
-    store = PrefixStore(f"opdiff/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", root)
-    store.set_timeout(_PATIENCE)
-    return store, place, count
+BY_DEFAULT = Means()
 
 
-def shared(tasks: Sequence[int], judge: Callable[[Sequence[int]], Outcomes]) -> Outcomes | None:
-    """All outcomes in the first process, and None in the others."""
-    store, place, count = _meet()
-    outcomes = judge(tasks[place::count])
-    if place:
-        _send(store, place, outcomes)
-        return None
-    for sender in range(1, count):
-        if isinstance(received := _receive(store, sender), str):
-            raise OpdiffError(received)
-        outcomes |= received
-    return dict(sorted(outcomes.items()))
+_work: list[Callable[[int], Any]] = []
 
 
-def give_up(error: OpdiffError) -> None:
-    """Leaves it to the first process to tell the user, so that it is said once."""
-    store, place, _ = _meet()
-    _send(store, place, str(error))
+def _begin(work: Callable[[int], Any], parent: int) -> None:
+    _work.append(work)
+    torch.set_num_threads(1)  # the parent's threads do not exist here
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for fatal in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT):
+        signal.signal(fatal, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
 
-def _send(store: Any, place: int, item: Outcomes | str) -> None:
-    data = zlib.compress(json.dumps(_encoded(item)).encode(), 1)
-    starts = range(0, len(data), _PIECE)
-    for piece, start in enumerate(starts):
-        store.set(f"{place}/{piece}", data[start : start + _PIECE])
-    store.set(str(place), str(len(starts)))
-    store.get(str(place))  # returns once all of it has arrived
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
-def _receive(store: Any, place: int) -> Any:
-    pieces = range(int(store.get(str(place))))
-    data = b"".join(store.get(f"{place}/{piece}") for piece in pieces)
-    return _decoded(json.loads(zlib.decompress(data)))
+def _do(task: int) -> Any:
+    return _work[-1](task)

@@ -1,10 +1,9 @@
 """A target: a device, then `+`-joined modifiers, such as `cuda:1+autocast-bf16`."""
 
 import contextlib
-import difflib
 import functools
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opdiff._devices.backend import GRAPH_DEVICES
+from opdiff._devices.spelling import COMPILERS, DEVICES, MODIFIERS, unknown, words_of
 from opdiff._errors import OpdiffError
 
 _CASTS = {
@@ -21,22 +21,7 @@ _CASTS = {
     "bf16": torch.bfloat16,
 }
 _AUTOCASTS = {"autocast-fp16": torch.float16, "autocast-bf16": torch.bfloat16}
-_MODIFIERS = (*_CASTS, *_AUTOCASTS, "channels_last", "no-mkldnn", "sdpa-math", "tf32")
-_COMPILERS = ("inductor", "aot_eager")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_DEVICES = ("cpu", "cuda", "npu", "mps", "xpu")
-_OTHER_SPELLINGS = {
-    "gpu": "cuda",
-    "ascend": "npu",
-    "float64": "fp64",
-    "double": "fp64",
-    "float32": "fp32",
-    "float": "fp32",
-    "float16": "fp16",
-    "half": "fp16",
-    "bfloat16": "bf16",
-    "amp": "autocast-fp16",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,17 +47,17 @@ class Target:
     @property
     def backend(self) -> str | None:
         """For `torch.compile`. Any other word may be one, since the user's code registers them."""
-        return next((name for name in self.modifiers if name not in _MODIFIERS), None)
+        return next((name for name in self.modifiers if name not in MODIFIERS), None)
 
     @property
     def uncompiled(self) -> "Target":
-        return Target(self.device_name, tuple(m for m in self.modifiers if m in _MODIFIERS))
+        return Target(self.device_name, tuple(m for m in self.modifiers if m in MODIFIERS))
 
     def check_backend(self) -> None:
         """Once the user's code is loaded."""
         known = torch.compiler.list_backends(exclude_tags=())
         if self.backend and self.backend not in known:
-            raise _unknown("modifier", self.backend, str(self), (*_MODIFIERS, *_COMPILERS, *known))
+            raise unknown("modifier", self.backend, str(self), (*MODIFIERS, *COMPILERS, *known))
 
     def device(self) -> torch.device:
         """The device, which must be present. The user's code may have registered it."""
@@ -82,10 +67,8 @@ class Target:
         if kind == "npu" and not hasattr(torch, "npu"):
             with contextlib.suppress(ImportError):
                 importlib.import_module("torch_npu")
-        if kind not in _DEVICES and not hasattr(getattr(torch, kind, None), "is_available"):
-            raise _unknown(
-                "device", kind, str(self), (*_DEVICES, *(f"cpu+{m}" for m in _MODIFIERS))
-            )
+        if kind not in DEVICES and not hasattr(getattr(torch, kind, None), "is_available"):
+            raise unknown("device", kind, str(self), (*DEVICES, *(f"cpu+{m}" for m in MODIFIERS)))
         backend: Any = getattr(torch, kind, None)
         count = backend.device_count() if backend and backend.is_available() else 0
         if count <= int(self.device_name.partition(":")[2] or 0):
@@ -138,33 +121,11 @@ def _assigned(owner: object, name: str, setting: object) -> Iterator[None]:
 
 
 def parse_target(text: str) -> Target:
-    device_name, *words = (part.strip() for part in str(text).split("+"))
-    device_name, built_in = device_name.lower(), (*_MODIFIERS, *_COMPILERS)
-    modifiers = [word.lower() if word.lower() in built_in else word for word in words]
-    kind, colon, index = device_name.partition(":")
-    if kind in _MODIFIERS or kind in _COMPILERS:
-        raise OpdiffError(f"The target {text!r} must start with a device. Did you mean cpu+{text}?")
-    if not kind.isidentifier() or (colon and not index.isdecimal()):
-        raise OpdiffError(f"The target {text!r} must start with a device, such as cpu or cuda:1.")
-    backends = [word for word in dict.fromkeys(modifiers) if word not in _MODIFIERS]
-    for word in backends:
-        is_slip = word not in _COMPILERS and difflib.get_close_matches(word, _MODIFIERS, cutoff=0.7)
-        if is_slip or word.lower() in _OTHER_SPELLINGS or not word:
-            raise _unknown("modifier", word.lower(), text, built_in)
+    device_name, modifiers = words_of(text)
+    backends = [word for word in modifiers if word not in MODIFIERS]
     if len(backends) > 1:
         Target(
-            device_name, tuple(word for word in backends if word not in _COMPILERS)
+            device_name, tuple(word for word in backends if word not in COMPILERS)
         ).check_backend()
         raise OpdiffError(f"The target {text!r} has both {backends[0]} and {backends[1]}.")
-    for exclusive in (_CASTS, _AUTOCASTS):
-        if len(given := exclusive.keys() & modifiers) > 1:
-            raise OpdiffError(f"The target {text!r} has both {' and '.join(sorted(given))}.")
-    return Target(device_name, tuple(dict.fromkeys(modifiers)))
-
-
-def _unknown(what: str, word: str, target: str, known: Iterable[str]) -> OpdiffError:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    nearest = _OTHER_SPELLINGS.get(word) or next(iter(close), None)
-    choices = ", ".join(_DEVICES if what == "device" else (*_MODIFIERS, *_COMPILERS))
-    hint = f"Did you mean {nearest}?" if nearest else f"Choose from {choices}."
-    return OpdiffError(f"Unknown {what} {word!r} in the target {target!r}. {hint}")
+    return Target(device_name, modifiers)

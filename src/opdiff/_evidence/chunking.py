@@ -17,7 +17,7 @@ _LONGEST_DOT = 1 << 13  # OpenBLAS shares one of over 10,000 elements among its 
 Block = tuple[slice, ...]
 Floats = npt.NDArray[np.floating[Any]]
 _Tally = TypeVar("_Tally")
-_NUMPY_READS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def tiles(shape: Sequence[int], steps: Sequence[int]) -> list[Block]:
@@ -56,7 +56,7 @@ def tallies(
     `quickly` gets float32 or float64 arrays, which it must not change, on any core. It gives None
     for a chunk that needs more care, as one with a NaN does, and `carefully` then gets tensors.
     """
-    if not all(tensor.dtype in _NUMPY_READS for tensor in tensors):
+    if not all(tensor.dtype in PLAIN_FLOATS for tensor in tensors):
         return [carefully(*chunk) for chunk in chunks(*tensors)]
     tensors = _alike(tensors)
     arrays = [_as_array(tensor) for tensor in tensors]
@@ -81,6 +81,17 @@ def dot(left: Floats, right: Floats) -> float:
         return rest
     runs = left[:whole].reshape(-1, 1, _LONGEST_DOT) @ right[:whole].reshape(-1, _LONGEST_DOT, 1)
     return rest + float(runs.sum())
+
+
+def row_dots(left: Floats, right: Floats) -> Floats:
+    """Of two matrices, row by row."""
+    found: Floats = np.einsum("ij,ij->i", left, right)
+    return found
+
+
+def as_float_rows(stack: Tensor) -> Floats:
+    """Each member of a stack as a row of float32 or float64, which must not be changed."""
+    return _as_floats(_as_array(stack)).reshape(len(stack), -1)
 
 
 def _alike(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

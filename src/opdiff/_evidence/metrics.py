@@ -14,8 +14,8 @@ from opdiff._findings import Metrics
 from opdiff._ops.numbers import as_bits, as_comparable, as_float64, is_inexact, unit
 from opdiff._trace import Value
 
-_MASKED = -3e4  # below this, a number may be a mask
-_LARGEST_PLAIN = 1e15  # its square, summed over a chunk, fits in float32
+MASKED = -3e4  # below this, a number may be a mask
+LARGEST_PLAIN = 1e15  # its square, summed over a chunk, fits in float32
 _default_tolerances = functools.cache(torch.testing._comparison.default_tolerances)
 
 
@@ -73,7 +73,7 @@ def differences(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Both in float64 and their difference, with shared masks and non-finite values set to zero."""
     a, b = as_float64(left), as_float64(right)
     error = b - a
-    if _is_finite(error) and (a.is_complex() or not a.numel() or a.min() > _MASKED):
+    if _is_finite(error) and (a.is_complex() or not a.numel() or a.min() > MASKED):
         return a, b, error
     same = (a.isnan() & b.isnan()) | ((a == b) & ~a.isfinite()) | (is_mask(left) & is_mask(right))
     a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
@@ -85,7 +85,7 @@ def gap(left: Tensor, right: Tensor) -> float:
 
     def quickly(a: Floats, b: Floats) -> tuple[float, ...] | None:
         found = length(a), length(b), length(b - a)
-        return found if sum(found) < math.inf and a.min() > _MASKED else None
+        return found if sum(found) < math.inf and a.min() > MASKED else None
 
     found = tallies(quickly, _lengths, *_in_memory_order(left, right))
     *sizes, apart = (math.hypot(*column) for column in zip((0, 0, 0), *found, strict=True))
@@ -129,7 +129,7 @@ def mean_size(tensor: Tensor, recorded: torch.dtype) -> float:
 
     def quickly(numbers: Floats) -> float | None:
         size = float(np.abs(numbers).sum())
-        return size if size < -_MASKED or (size < math.inf and numbers.min() > _MASKED) else None
+        return size if size < -MASKED or (size < math.inf and numbers.min() > MASKED) else None
 
     def carefully(chunk: Tensor) -> float:
         size = as_float64(chunk).abs().masked_fill_(is_mask(chunk.to(recorded)), 0)
@@ -228,7 +228,7 @@ def _plain_tally(
     if a.dtype != b.dtype:
         a, b = a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
     lengths = length(a), length(b), length(error := b - a)
-    if not sum(lengths) < _LARGEST_PLAIN or (lengths[0] > -_MASKED and a.min() <= _MASKED):
+    if not sum(lengths) < LARGEST_PLAIN or (lengths[0] > -MASKED and a.min() <= MASKED):
         return None
     position = int(np.abs(error, out=error).argmax())
     if not (absolute := abs(float(b[position]) - float(a[position]))):

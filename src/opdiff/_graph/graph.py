@@ -1,7 +1,7 @@
 """Which op of one trace feeds which."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from opdiff._findings import Side
+from opdiff._graph.edges import Flow
 from opdiff._graph.parts import Part, parts_of
 from opdiff._graph.versions import Versions
 from opdiff._ops import tables, traits
@@ -19,15 +20,6 @@ from opdiff._trace.schema import NONE, Table
 # What these files draw and then never use, such as weights that a checkpoint replaces, is harmless.
 _DISPOSABLE = ("torch/nn/init.py", "torch/utils/data/dataloader.py")
 UNINITIALISED = "uninitialised"
-
-
-class Wiring(NamedTuple):
-    """An op's role, and the places among its operands of what it reads, writes and overwrites."""
-
-    role: traits.Role
-    reads: list[int]
-    writes: list[int]
-    overwrites: list[int]
 
 
 class Route(NamedTuple):
@@ -57,15 +49,6 @@ def garbage_read_by(op: Op) -> list[Value]:
         for (name, _), value in traits.read_inputs(op).items()
         if value.state != "initialised" and not (fills and name == "self")
     ]
-
-
-def _wiring(op: Op) -> Wiring:
-    # Whether one tensor is passed twice is no part of an op's form.
-    inputs = tuple(dataclasses.replace(v, serial=at) for at, v in enumerate(op.input_values))
-    parts = parts_of(dataclasses.replace(op, input_values=inputs))
-    reads = [value.serial for part in parts for value in part.dependencies]
-    writes = [len(inputs) + at for part in parts for at in part.outputs]
-    return Wiring(traits.role(op), reads, writes, list(op.written))
 
 
 def _copies(trace: Trace) -> dict[int, Value]:
@@ -100,7 +83,6 @@ class Graph:
         if copies := _copies(trace):
             trace.rejoin(copies)
         self.environment, self.has_gaps = trace.environment, trace.is_imported
-        self.wiring = functools.lru_cache(1 << 14)(lambda form: _wiring(trace[form]))
 
     def parts(self, index: int) -> list[Part]:
         return parts_of(self.trace[index])
@@ -124,11 +106,17 @@ class Graph:
         return value.writer is not None and not self.writing_parts(value)
 
     def upstream(
-        self, values: Iterable[Value], enters: Callable[[Value], object] = lambda _: True
+        self,
+        values: Iterable[Value],
+        enters: Callable[[Value], object] = lambda _: True,
+        most: float = math.inf,
     ) -> list[int]:
-        """The ops that the values come from, in order, going back only through `enters`."""
-        seen, found, pending = Versions(), set(), list(values)
-        while pending:
+        """The ops that the values come from, in order, going back only through `enters`.
+
+        The search ends once it has found more than `most`.
+        """
+        seen, found, pending = Versions(), set[int](), list(values)
+        while pending and len(found) <= most:
             value = pending.pop()
             if value.writer is None or value.version in seen:
                 continue
@@ -153,17 +141,21 @@ class Graph:
             value = sources[0]
         return Route(value, tuple(views))
 
-    @property
-    def consumed(self) -> Versions:
-        """What a later op computes with, itself or through a copy."""
-        return self._liveness[0]
+    @functools.cached_property
+    def flow(self) -> Flow:
+        return Flow(self.trace, self.roles, lambda op: caller(op) in _DISPOSABLE)
+
+    @functools.cached_property
+    def _consumed(self) -> Versions:
+        return self.flow.as_set(self.flow.is_consumed)
 
     def is_consumed(self, value: Value) -> bool:
-        return value.version in self.consumed
+        """Whether a later op computes with it, itself or through a copy."""
+        return value.version in self._consumed
 
     def is_dead(self, index: int) -> bool:
         """Whether all that the op wrote is overwritten before it can matter."""
-        return bool(self._liveness[1][index])
+        return bool(self.flow.is_dead[index])
 
     @functools.cached_property
     def roles(self) -> Table:
@@ -202,31 +194,6 @@ class Graph:
         firsts = np.unique(self.trace.columns.values["layout"], return_index=True)[1].tolist()
         every = {self.trace.value(serial).dtype for serial in firsts}
         return frozenset(each for each in every if each.is_floating_point and is_inexact(each))
-
-    @functools.cached_property
-    def _liveness(self) -> tuple[Versions, bytearray]:
-        consumed, wanted, discarded = Versions(), Versions(), Versions()
-        wanted.update(result.value.version for result in self.trace.results)
-        dead = bytearray(len(self.trace))
-        # Asked of the op at hand, and remembered for all that share its stack.
-        is_disposable = functools.cache(lambda stack: caller(self.trace[index]) in _DISPOSABLE)
-        for index, form, stack, versions in self.trace.columns.backwards():
-            role, reads, writes, overwrites = self.wiring(form)
-            if role in ("view", "allocation"):
-                continue
-            inputs, outputs = [versions[at] for at in reads], [versions[at] for at in writes]
-            unwanted = not any(version in wanted for version in outputs)
-            if unwanted and (
-                is_disposable(stack) or (outputs and all(each in discarded for each in outputs))
-            ):
-                dead[index] = True
-                discarded.update(inputs)
-            else:
-                wanted.update(inputs)
-                if role == "compute" or any(version in consumed for version in outputs):
-                    consumed.update(inputs)
-            discarded.update(versions[at] for at in overwrites)
-        return consumed, dead
 
 
 def _lie_alike(left: Value, right: Value) -> bool:

@@ -258,22 +258,25 @@ def _finished(graph: Graph, value: Value, versions: list[Value], step: int) -> t
 
 
 def _unnamed(graph: Graph, history: _History) -> Iterator[Result]:
-    trace, read, overwritten = graph.trace, Versions(), set[int]()
+    trace, flow = graph.trace, graph.flow
     viewed = {value.version for value in history.last_views}
-    is_seed = functools.cache(lambda form: _seeds_backward(trace[form]))
-    for index, form, _, versions in trace.columns.backwards():
-        role, reads, writes, overwrites = graph.wiring(form)
-        if role in ("view", "allocation") or graph.is_dead(index):
-            continue
-        if role == "read" or is_seed(form):
+    is_live = ~(graph.have_role("view", "allocation") | flow.is_dead)
+    hands_over = graph.have_role("read") | trace.columns.by_form(
+        lambda form: _seeds_backward(trace[form]), bool
+    )
+    makes = is_live & ~hands_over
+    read, lasts = flow.as_set(flow.marked(flow.reads.by(makes))), defaultdict(set)
+    storages = flow.storages[flow.overwrites.by(makes)].tolist()
+    writers = flow.overwrites.ops[makes[flow.overwrites.ops]].tolist()
+    for storage, index in dict(zip(storages, writers, strict=True)).items():
+        lasts[index].add(storage)
+    is_end = hands_over | (flow.writes.tally(~flow.is_consumed, len(trace)) > 0)
+    is_end[list(lasts)] = True
+    for index in np.flatnonzero(is_live & is_end)[::-1].tolist():
+        if hands_over[index]:
             yield from _handed_over(graph, trace[index])
-            continue
-        lasts = {versions[at][0] for at in overwrites} - overwritten
-        overwritten |= lasts
-        is_open = not all(versions[at] in graph.consumed for at in writes)
-        if lasts or is_open:
-            yield from _made_by(graph, history, trace[index], lasts, read, viewed)
-        read.update(versions[at] for at in reads)
+        else:
+            yield from _made_by(graph, history, trace[index], lasts[index], read, viewed)
     named = (
         {result.value.version for result in trace.results if result.root != NAMED}
         if viewed

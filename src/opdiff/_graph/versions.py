@@ -4,9 +4,12 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from opdiff._findings import SIDES, Side
 from opdiff._graph.parts import parts_of
 from opdiff._trace import Op, Value, Version
+from opdiff._trace.schema import Table
 
 _ABSENT = -2
 
@@ -22,6 +25,15 @@ class Versions:
     def __init__(self) -> None:
         self._first = array("q")
         self._others: set[Version] = set()
+
+    @classmethod
+    def of(cls, storages: Table, writers: Table) -> "Versions":
+        made, first = cls(), np.full(int(writers.max(initial=-2)) + 2, _ABSENT, np.int64)
+        first[writers + 1] = storages
+        made._first.frombytes(first.tobytes())
+        rest = first[writers + 1] != storages
+        made._others.update(zip(storages[rest].tolist(), writers[rest].tolist(), strict=True))
+        return made
 
     def __bool__(self) -> bool:
         return bool(self._first)
@@ -63,6 +75,20 @@ class NumberPairs:
             self._numbers[2 * at], self._numbers[2 * at + 1] = numbers
         else:
             self._others[version] = numbers
+
+    def set_lone(self, storages: Table, writers: Table, numbers: Table) -> None:
+        """Both floats alike, for what ops with one output wrote."""
+        grow(self._storages, length := int(writers.max(initial=0)) + 2, _ABSENT)
+        grow(self._numbers, 2 * length)
+        np.frombuffer(self._storages, np.int64)[writers + 1] = storages
+        for place in (2, 3):
+            np.frombuffer(self._numbers)[2 * writers.astype(np.int64) + place] = numbers
+
+    def firsts_of_lone(self, writers: Table) -> Table:
+        """Zero for what has none."""
+        grow(self._numbers, 2 * int(writers.max(initial=0)) + 4)
+        found: Table = np.frombuffer(self._numbers)[2 * writers.astype(np.int64) + 2]
+        return found
 
 
 Inputs = list[tuple[Side, Value]]

@@ -15,6 +15,7 @@ from opdiff._check.kernels import check_kernel
 from opdiff._check.replay import plain_torch
 from opdiff._compare.admitting import admit
 from opdiff._compare.driver import compare_traces
+from opdiff._compare.workers import Means
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Difference, Finding, Outcome, Place, Progress, Side
@@ -31,7 +32,7 @@ _Placed = TypeVar("_Placed", Finding, Place)
 
 
 def compare_with_dump(
-    traces: Mapping[Side, Trace], tolerance: Tolerance, progress: Progress
+    traces: Mapping[Side, Trace], tolerance: Tolerance, progress: Progress, means: Means
 ) -> Outcome:
     side = next(side for side in SIDES if not traces[side].is_imported)
     recorded, dump, ledger = traces[side], traces[other(side)], Ledger()
@@ -52,7 +53,9 @@ def compare_with_dump(
             ) from None
         with Trace(path) as imitation:
             both = {**traces, side: imitation}
-            outcome = compare_traces(both["reference"], both["candidate"], tolerance, progress)
+            outcome = compare_traces(
+                both["reference"], both["candidate"], tolerance, progress, means
+            )
         outcome = _Origins(side, recorded, origins).outcome(outcome)
     recorded.verify()
     if (recorded.columns.ops["kind"] == KINDS.index("compiled")).any():

@@ -12,6 +12,7 @@ from opdiff._graph.parts import Part, parts_of
 from opdiff._graph.versions import NumberPairs
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._trace import Op, Value
+from opdiff._trace.schema import Table
 
 # Predictions compound, and a long stretch of unpaired ops would end up excusing anything.
 _MOST_GROWTH = 64
@@ -37,6 +38,14 @@ class Errors:
 
     def measured(self, side: Side, op: Op, value: Value, relative: float) -> None:
         self._set(side, op, value, _Error(relative, relative))
+
+    def measured_lone(self, storages: Table, writers: Table, relative: Table) -> None:
+        """The only outputs of many of the candidate's ops."""
+        self._known["candidate"].set_lone(storages, writers, relative)
+
+    def of_lone(self, writers: Table) -> Table:
+        """Of such outputs, or zero where they were identical."""
+        return self._known["candidate"].firsts_of_lone(writers)
 
     def predict(self, side: Side, op: Op, *, grows: bool = True) -> None:
         """For an op whose outputs have nothing to be measured against."""

@@ -1,7 +1,5 @@
 """Finds the stretches of an alignment that stored hashes settle, with no look at single ops."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from opdiff._evidence.metrics import Tolerance
@@ -12,18 +10,16 @@ from opdiff._trace import Op, Trace
 from opdiff._trace.model import NAMED
 from opdiff._trace.schema import NONE, Table
 
-_SHORTEST = 8  # fewer rows than this are quicker one by one
+_SHORTEST = 8  # rows. What a flipped choice or an estimate brings is followed across fewer
 
 
-def stretches(rows: Rows, are_equal: Table) -> Iterator[tuple[Rows, bool]]:
-    """All the rows in order, and whether each stretch is one of identical pairs."""
+def stretches(are_equal: Table) -> Table:
+    """The rows that lie in a long stretch of identical pairs."""
     edges = np.flatnonzero(np.diff(are_equal, prepend=False, append=False)).reshape(-1, 2)
-    done = 0
+    found = np.zeros(len(are_equal), bool)
     for start, stop in edges[edges[:, 1] - edges[:, 0] >= _SHORTEST].tolist():
-        yield rows[done:start], False
-        yield rows[start:stop], True
-        done = stop
-    yield rows[done:], False
+        found[start:stop] = True
+    return found
 
 
 def equal_rows(reference: Trace, candidate: Trace, rows: Rows) -> Table:
@@ -45,13 +41,13 @@ def _are_plain(reference: Op, candidate: Op) -> bool:
     pair = Pair(reference, candidate, True, Tolerance())
     outputs = list(zip(reference.output_values, candidate.output_values, strict=True))
     return (
-        all(map(_is_ordinary, pair.ops))
+        all(map(is_ordinary, pair.ops))
         and pair.outputs == outputs
         and all(a.layout.is_like(b.layout) for a, b in outputs)
     )
 
 
-def _is_ordinary(op: Op) -> bool:
+def is_ordinary(op: Op) -> bool:
     return (
         op.kind == "op"
         and not (op.raised or traits.is_narrowed(op))

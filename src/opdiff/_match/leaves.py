@@ -109,6 +109,11 @@ class Leaves:
         }
 
     def starts(self) -> dict[Side, Start]:
+        """For a new pair of twins to change."""
+        return {side: start.copy() for side, start in self._starts.items()}
+
+    @functools.cached_property
+    def _starts(self) -> dict[Side, Start]:
         """Where one side holds a rounded copy of the other's numbers, both start from that."""
         starts = {side: Start() for side in SIDES}
         rest = {side: _leaves_of(graph) for side, graph in self._graphs.items()}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from opdiff._check.kernels import Checks
@@ -12,8 +13,9 @@ from opdiff._evidence.blind import blind_bound
 from opdiff._evidence.constants import ArgumentDifference, argument_differences, same_data
 from opdiff._evidence.distances import distance, is_measurable
 from opdiff._evidence.metrics import Tolerance, same_bytes
-from opdiff._findings import Side
+from opdiff._findings import SIDES, Side
 from opdiff._findings.alignment import COMPARED, IDENTICAL, UNPAIRED
+from opdiff._findings.figures import are_known
 from opdiff._graph.graph import UNINITIALISED, garbage_read_by
 from opdiff._graph.scaling import loss_scales
 from opdiff._graph.versions import Taint, inputs_of, on_sides
@@ -24,8 +26,9 @@ from opdiff._match.estimating import Estimator
 from opdiff._match.jumps import Excess, excesses, is_another_draw, is_excused
 from opdiff._match.links import Links, Mark
 from opdiff._match.listing import Listing
-from opdiff._match.pairs import Pair, ValuePair, ops_in
+from opdiff._match.pairs import Pair, ValuePair, is_same_op, ops_in
 from opdiff._match.quantised import is_a_code_and_a_float
+from opdiff._match.routine import Routine
 from opdiff._match.scalars import Scalars
 from opdiff._ops import traits
 from opdiff._ops.choices import POOLS
@@ -34,10 +37,11 @@ from opdiff._ops.numbers import is_inexact
 from opdiff._thresholds import RELATED, RUINED
 from opdiff._trace import Op, Value
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
-from opdiff._trace.schema import FIRST_STEP, Table
+from opdiff._trace.schema import FIRST_STEP, NONE, Table
 from opdiff._trace.sketches import SKETCHED
 
 UNBOUNDED = "its inputs could explain any difference"
+_BLOCK = 1 << 16  # rows
 _HIDDEN_DRIFT = 1e-4  # of weights after a step, most of which statistics do not show
 
 
@@ -50,7 +54,10 @@ class _Inputs:
 
 
 class Linker:
-    """`estimates` is given where there can be no twins, to link by the recorded values instead."""
+    """`estimates` is given where there can be no twins, to link by the recorded values instead.
+
+    `are_equal` says which rows have outputs with equal hashes.
+    """
 
     def __init__(
         self,
@@ -58,11 +65,15 @@ class Linker:
         checks: Mapping[Side, Checks],
         tolerance: Tolerance,
         estimates: Estimator | None,
+        are_equal: Table,
     ) -> None:
         self._links, self._graphs, self._checks = links, links.graphs, checks
         self._tolerance, self._estimates = tolerance, estimates
         self._errors = estimates.errors if estimates else Errors(links.graphs)
         self._listing = Listing(links, checks, self._errors)
+        self._routine = Routine(links, checks, tolerance, self._errors, self._listing)
+        self._are_equal, self._are_settled = are_equal, identical.stretches(are_equal)
+        self._done = self._row = 0
         self._scalars = Scalars(*links.graphs.values())
         self._scales = [loss_scales(graph.trace) for graph in links.graphs.values()]
         self._drift = 0.0  # the largest gap that rounding has made in a forward pass
@@ -70,27 +81,67 @@ class Linker:
         self._has_rerouted = False
         self._murky = Taint()  # computed from uninitialised memory, as far as can be told
 
-    def walk(self, are_equal: Table, progress: Callable[[int], None]) -> None:
-        """`are_equal` says which rows have outputs with equal hashes."""
-        links, done = self._links, 0
-        for rows, are_settled in identical.stretches(links.rows, are_equal):
-            if are_settled:
-                links.linked["reference"][rows.reference] = True
-                links.linked["candidate"][rows.candidate] = links.identical[rows.candidate] = True
-                links.alignment.settle(slice(done, done + len(rows)), IDENTICAL)
-            for at, row in enumerate(() if are_settled else rows, done):
-                progress(at)
-                links.alignment.settle(at, self._step(row))
-            done += len(rows)
+    def walk(self, stop: int, figures: Table, progress: Callable[[int], None]) -> None:
+        """On to that row. `figures` holds, by row, what has been measured ahead."""
+        while self._done < stop:
+            start, self._done = self._done, min(self._done + _BLOCK, stop)
+            self._walk_block(start, self._done, figures, progress)
 
-    def _step(self, row: Row) -> str:
+    def _walk_block(
+        self, start: int, stop: int, figures: Table, progress: Callable[[int], None]
+    ) -> None:
+        links, routine, rows = self._links, self._routine, self._links.rows
+        settled = np.flatnonzero(self._are_settled[start:stop]) + start
+        self._link_rows(settled, IDENTICAL)
+        links.identical[rows.candidate[settled]] = True
+        routine.facts[2 * rows.candidate[settled].astype(np.int64)] = True
+        # Estimates and loss scales have something to say of every pair.
+        end = start if self._estimates or any(self._scales) else stop
+        block = routine.block(start, end, figures, self._are_equal)
+        numbers = np.full(stop - start, NONE)
+        numbers[block.table["row"] - start] = np.arange(len(block.table))
+        at_hand = np.flatnonzero(~self._are_settled[start:stop]) + start
+        needs, drifts, taken = block.needs.tolist(), block.drifts.tolist(), []
+        facts, linked = routine.facts.data, [links.linked[side].data for side in SIDES]
+        columns = (
+            at_hand,
+            numbers[at_hand - start],
+            rows.reference[at_hand],
+            rows.candidate[at_hand],
+        )
+        for at, number, left, right in zip(*(column.tolist() for column in columns), strict=True):
+            if number != NONE and not self._has_rerouted:
+                a, b, c, d = needs[number]
+                if facts[a] and facts[b] and facts[c] and facts[d]:
+                    linked[0][left] = linked[1][right] = True
+                    facts[2 * right] = facts[2 * right + 1] = True
+                    self._drift = max(self._drift, drifts[number])
+                    taken.append(number)
+                    continue
+            progress(at)
+            self._row = at
+            known = figures[at] if are_known(figures[at]) else None
+            links.alignment.settle(at, self._step(rows.at(at), known))
+            if right != NONE:
+                facts[2 * right] = linked[1][right]
+        if taken:
+            self._link_rows(block.table["row"][taken], COMPARED)
+            routine.list_differences(block, np.array(taken))
+            links.leaves.first_gap = min(links.leaves.first_gap, block.table["step"][taken].min())
+
+    def _link_rows(self, rows: Table, state: str) -> None:
+        for side in SIDES:
+            self._links.linked[side][getattr(self._links.rows, side)[rows]] = True
+        self._links.alignment.settle(rows, state)
+
+    def _step(self, row: Row, figures: object) -> str:
         """Returns the row's state."""
         ops = ops_in(row, *self._links.traces)
         roles = {traits.role(op) for op in ops.values()}
         pair = None
         if len(ops) == 2:
             a, b = ops.values()
-            pair = Pair(a, b, row.same_code, self._tolerance, self._factors(a, b))
+            pair = Pair(a, b, row.same_code, self._tolerance, self._factors(a, b), figures)
         if "allocation" in roles:
             if pair:
                 self._link(pair)
@@ -202,7 +253,7 @@ class Linker:
         inputs = self._inputs(pair, is_rerouted)
         arguments = self._arguments(pair, is_rerouted)
         is_plain = self._mark_plain_differences(pair, arguments, inputs)
-        is_same_call = not arguments and _is_same_op(pair, is_rerouted)
+        is_same_call = not arguments and is_same_op(pair, is_rerouted)
         is_same = is_same_call and is_in_place and not inputs.open
         if traits.is_grad_scalers(op) or (op.name == GRAPH_OUTPUTS and not pair.other_shape):
             is_same = is_same or not inputs.open[: 1 if traits.is_grad_scalers(op) else None]
@@ -216,8 +267,11 @@ class Linker:
             is_same = is_same or (is_in_place and self._estimates.rejoins(pair, found))
         if is_same:
             self._link(pair)
+            self._routine.facts[2 * op.index + 1] = not inputs.open
             self._note_rounding(pair)
         else:
+            is_sound = not (links.marks["candidate"][op.index] or pair.chose_differently)
+            links.same_call[op.index] = is_same_call and is_sound and not pair.has_other_shapes
             self._leave_open(pair)
         return COMPARED if self._is_bounded(pair, found) else UNBOUNDED
 
@@ -412,19 +466,4 @@ class Linker:
         self._links.leaves.first_gap = min(self._links.leaves.first_gap, pair.candidate.step)
         for values, apart in () if self._estimates else pair.distances:
             self._errors.measured("candidate", pair.candidate, values[1], apart.relative)
-        self._listing.add(pair)
-
-
-def _is_same_op(pair: Pair, is_rerouted: bool) -> bool:
-    """But for the values of its arguments."""
-    reference, candidate = pair.ops
-    if pair.has_unmatched_inputs or (pair.has_other_shapes and not is_rerouted):
-        return False
-    if any(is_inexact(a.dtype) != is_inexact(b.dtype) for a, b in pair.all_outputs[:1]):
-        return False
-    if (reference.name, reference.overload) == (candidate.name, candidate.overload):
-        return (
-            traits.scalar_arguments(reference).keys() == traits.scalar_arguments(candidate).keys()
-        )
-    left, right = (traits.scalar_arguments(traits.with_common_names(op)) for op in pair.ops)
-    return left.keys() == right.keys()
+        self._listing.add(self._row, pair)

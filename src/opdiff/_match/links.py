@@ -41,6 +41,7 @@ class Links:
         can_be_rerun: whether both traces hold all that twins need.
         partners: the op of the other side that each is aligned with, or `NONE`.
         linked: whether it computes the same quantity as its partner.
+        same_call: for the candidate's ops that are not linked, whether only inputs may differ.
         identical: for the candidate's ops, whether their outputs have their partners' elements.
         marks: what sets each op apart.
         facts: for the candidate's marked ops, what differs.
@@ -64,6 +65,7 @@ class Links:
         self.same_code = np.zeros(counts["candidate"], bool)
         self.same_code[paired.candidate] = paired.same_code
         self.linked = {side: np.zeros(count, bool) for side, count in counts.items()}
+        self.same_call = np.zeros(counts["candidate"], bool)
         self.identical = np.zeros(counts["candidate"], bool)
         self.marks = {side: np.zeros(count, np.uint16) for side, count in counts.items()}
         self.facts: dict[tuple[int, Mark], Any] = {}

@@ -18,6 +18,7 @@ from opdiff._match.named import CANNOT_CUT, by_names, may_be_chance
 from opdiff._match.pairs import ValuePair
 from opdiff._match.pieces import by_numbers, by_rows, by_totals
 from opdiff._match.recorded import Recorded
+from opdiff._match.rejoining import Rejoining
 from opdiff._match.results import Pool, ResultPair
 from opdiff._match.twins import Twins
 from opdiff._ops.numbers import is_inexact
@@ -66,8 +67,9 @@ def pair_results(
         quick = _by_values(pool.copy(), only_links, tolerance, unknown)
         if not quick.mismatches:
             return quick
-    lone = (pair for pair in pool.pairs if pair.result.is_named and may_be_chance(pair.values))
-    pool.reopen([pair for pair in lone if not links.are_linked(*pair.values)])
+    _reopen_lucky(pool)
+    if local := _by_rejoining(pool):
+        return local
     wanted = {side: [r for r in own if r.value.numel] for side, own in pool.left.items()}
     found = _by_values(pool.copy(), Twins(links, wanted, progress), tolerance, unknown)
     if found.mismatches and found.twins and found.twins.has_chosen:
@@ -75,6 +77,35 @@ def pair_results(
         twins = Twins(links, wanted, progress, keeps_choices=True)
         found = _by_values(pool, twins, tolerance, unknown)
     return found
+
+
+def _reopen_lucky(pool: Pool) -> None:
+    lone = (pair for pair in pool.pairs if pair.result.is_named and may_be_chance(pair.values))
+    pool.reopen([pair for pair in lone if not pool.links.are_linked(*pair.values)])
+
+
+def _by_rejoining(before: Pool) -> Pairing | None:
+    """None unless every result pairs up, once twins have run where the sides differ."""
+    left = {side: [result.value for result in own] for side, own in before.left.items()}
+    if not (local := Rejoining(before.links, left)).run():
+        return None
+    pool = Pool(local.links, before.results)
+    pool.by_links()
+    unknown = _set_aside(pool)
+    _reopen_lucky(pool)
+    for a, b in pool.counterparts():
+        if pool.may_pair(a, b) and local.agree((a.value, b.value)):
+            pool.add(a, b, "twins")
+    if any(pool.left.values()):
+        return None
+    shown = {pair.result for pair in before.pairs}
+    pairs = [
+        dataclasses.replace(pair, proof="twins")
+        if pair.proof == "same ops" and pair.result not in shown
+        else pair
+        for pair in pool.pairs
+    ]
+    return Pairing(pairs, unknown=unknown)
 
 
 def _as_named(links: Links) -> list[ResultPair]:

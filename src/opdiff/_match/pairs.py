@@ -15,6 +15,7 @@ from opdiff._evidence.distances import (
 )
 from opdiff._evidence.metrics import Tolerance, measure, same_bytes
 from opdiff._findings import SIDES, Metrics, Side
+from opdiff._findings.figures import as_metrics
 from opdiff._graph.graph import UNINITIALISED
 from opdiff._match.align import Row
 from opdiff._ops import traits
@@ -32,13 +33,17 @@ def ops_in(row: Row, *traces: Trace) -> dict[Side, Op]:
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """`factors` holds the ratio of the sides' loss scales, where that may lie between them."""
+    """`factors` holds the ratio of the sides' loss scales, where that may lie between them.
+
+    `figures` is a row of `FIGURES`, if the first of its `outputs` has been measured already.
+    """
 
     reference: Op
     candidate: Op
     same_code: bool
     tolerance: Tolerance
     factors: tuple[float, ...] = (1.0,)
+    figures: Any = None
 
     @property
     def ops(self) -> tuple[Op, Op]:
@@ -135,7 +140,10 @@ class Pair:
     def _measure(self, a: Value, b: Value) -> tuple[Distance | None, Metrics | None]:
         if a.skipped or b.skipped or not a.numel or same_bytes(a, b):
             return distance(a, b, self.factors), None
-        metrics = measure(a.peek(), b.peek(), self.tolerance)
+        if self.figures is not None and (a, b) == self.outputs[0]:
+            metrics = as_metrics(self.figures, a.shape)
+        else:
+            metrics = measure(a.peek(), b.peek(), self.tolerance)
         if not metrics.max_abs_error:
             return IDENTICAL, None
         is_scaled = len(self.factors) > 1
@@ -194,3 +202,18 @@ class Pair:
     def chose_differently(self) -> bool:
         choices = (apart for (a, _), apart in self.distances if not is_inexact(a.dtype))
         return any(apart.relative or not apart.statistic for apart in choices)
+
+
+def is_same_op(pair: Pair, is_rerouted: bool) -> bool:
+    """But for the values of its arguments."""
+    reference, candidate = pair.ops
+    if pair.has_unmatched_inputs or (pair.has_other_shapes and not is_rerouted):
+        return False
+    if any(is_inexact(a.dtype) != is_inexact(b.dtype) for a, b in pair.all_outputs[:1]):
+        return False
+    if (reference.name, reference.overload) == (candidate.name, candidate.overload):
+        return (
+            traits.scalar_arguments(reference).keys() == traits.scalar_arguments(candidate).keys()
+        )
+    left, right = (traits.scalar_arguments(traits.with_common_names(op)) for op in pair.ops)
+    return left.keys() == right.keys()

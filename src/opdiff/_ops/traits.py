@@ -193,6 +193,12 @@ def is_the_same_in_float64(op: Op) -> bool:
     return len(floats) == 1 and is_small and not (rounds or is_bound)
 
 
+def is_heavy(op: Op) -> bool:
+    """Whether it does much arithmetic for each element: a matmul, a convolution or attention."""
+    name = functional_name(op.name)
+    return name in replayable.MATMULS or "conv" in name or "attention" in name
+
+
 def is_pointwise(op: Op) -> bool:
     return _is_pointwise(op.name, op.overload)
 

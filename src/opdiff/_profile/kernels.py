@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from opdiff._destinations import check_destination, write_text
 from opdiff._errors import OpdiffError
 from opdiff._profile import compiled, launches, profiler, tables
 from opdiff._profile.calls import Call, Runner, calls_of, check_choice, check_count
 from opdiff._profile.results import KernelRow, Kernels, KernelTotals, Launch, Profile
-from opdiff._report.destinations import check_destination, write_text
 from opdiff._run.cotangents import loss_of
 
 # Beside the views: what only allocates, reads one number, or waits.

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opdiff._destinations import write_text
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import Confirmation, Coverage, Finding, Outcome, Side, Verdict
 from opdiff._report import environments
-from opdiff._report.destinations import write_text
 from opdiff._report.parts import Part
 from opdiff._report.remedies import remedy
 from opdiff._report.screen import render

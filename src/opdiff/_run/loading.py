@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from opdiff._errors import OpdiffError
+from opdiff._sources import check_source, is_path, named_function, no_function
 
 _MACHINERY = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
 
@@ -27,24 +28,6 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{where}"
 
 
-def check_source(path: Path) -> None:
-    """Before anything is written or started."""
-    try:
-        source = path.read_bytes()
-    except FileNotFoundError:
-        raise OpdiffError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise OpdiffError(f"{path} cannot be read: {error.strerror}.") from None
-    if source.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise OpdiffError(f"{path} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
-    if path.suffix == ".ipynb" or b"\0" in source:
-        raise OpdiffError(f"{path} is not a Python script.")
-    try:
-        compile(source, str(path), "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        raise OpdiffError(f"{path} is not valid Python: {error}.") from None
-
-
 def load(name: str) -> ModuleType:
     """Import a file by path, or a module by name."""
     try:
@@ -56,10 +39,6 @@ def load(name: str) -> ModuleType:
         raise
     except (Exception, SystemExit) as error:
         raise OpdiffError(f"Importing {name} raised {describe_error(error)}") from None
-
-
-def is_path(name: str) -> bool:
-    return name.endswith(".py") or not all(part.isidentifier() for part in name.split("."))
 
 
 def _load_file(path: Path) -> ModuleType:
@@ -94,17 +73,11 @@ class Function:
                 for name, member in vars(module).items()
                 if type(member).__name__ == "function" and member.__module__ == module.__name__
             ]
-            raise OpdiffError(
-                f"{self.file} has no function {self.name!r}. It has: {', '.join(own) or 'none'}."
-            )
+            raise no_function(self.file, self.name, own)
         return function  # type: ignore[no-any-return]
 
 
 def as_function(text: str) -> Function | None:
     """None where the text names a script."""
-    file, colon, name = text.rpartition(":")
-    if not (colon and name.isidentifier()) or Path(text).is_file():
-        return None
-    if is_path(file):
-        check_source(Path(file))
-    return Function(file, name)
+    found = named_function(text)
+    return found and Function(*found)

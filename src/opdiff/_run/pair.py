@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opdiff._capture.extent import Extent
+from opdiff._compare.workers import BY_DEFAULT, Means
 from opdiff._devices.targets import Target, parse_target
 from opdiff._errors import OpdiffError
 from opdiff._evidence.metrics import Tolerance
@@ -17,7 +18,7 @@ from opdiff._findings import SIDES, Confirmation, Finding, Progress, Side
 from opdiff._narrow.conclusion import SECONDS, lead_from, sharpened
 from opdiff._ops.registry import check_tolerances
 from opdiff._report import Report
-from opdiff._report.comparing import compare_files, no_progress
+from opdiff._report.comparing import compare_files, means_of, no_progress
 from opdiff._report.report import replace_culprit, zoom_of
 from opdiff._run import confirming
 from opdiff._run.calling import Call, check_returns
@@ -49,6 +50,7 @@ class Options:
     narrow_seconds: float = SECONDS
     sync_rng: bool = False
     extent: Extent = Extent()  # noqa: RUF009
+    means: Means = BY_DEFAULT
 
 
 def run(
@@ -73,6 +75,9 @@ def run(
     ops: GivenNames = None,
     phases: GivenNames = None,
     max_size: int | str | None = None,
+    first: bool = False,
+    workers: int | None = None,
+    judge_on: str | None = None,
 ) -> Report:
     """Run one model on two targets, each in a fresh process, and compare.
 
@@ -95,6 +100,7 @@ def run(
         zoom: sketch both sides, then record only the suspects in full. Without it, that happens
             only where a full trace would pass `max_size`.
         steps, modules, ops, phases, max_size: as in `record`.
+        first, workers, judge_on: as in `compare`.
 
     Example:
         report = opdiff.run(lambda: (nn.GELU(), (torch.randn(8),)), "cpu+fp64", "cpu")
@@ -104,7 +110,8 @@ def run(
     chosen = Filter.parse(steps, modules, ops, phases)
     extent = Extent.parse("sketch" if zoom else "full", chosen, max_size)
     compiling = Compiling(compile_mode, dynamic or None)
-    options = Options(*settings, compiling, narrow_seconds, sync_rng, extent)
+    means = means_of(workers, judge_on, first)
+    options = Options(*settings, compiling, narrow_seconds, sync_rng, extent, means)
     program = build if callable(build) else find_program(os.fspath(build), ())
     return run_program(program, reference, candidate, options, no_progress)
 
@@ -173,7 +180,7 @@ def run_programs(
             )
             for side, compiling in options.compiling.by_side(targets).items()
         }
-        report = _record_and_compare(jobs, traces, options.tolerance, progress)
+        report = _record_and_compare(jobs, traces, options, progress)
         _sharpen(report, jobs, options.narrow_seconds, progress)
         if options.confirm and report.culprit:
             report.confirmation = _confirm(report.culprit, jobs, options.tolerance, progress)
@@ -183,7 +190,7 @@ def run_programs(
 
 
 def _record_and_compare(
-    jobs: dict[Side, Job], traces: dict[Side, Path], tolerance: Tolerance, progress: Progress
+    jobs: dict[Side, Job], traces: dict[Side, Path], options: Options, progress: Progress
 ) -> Report:
     """Where that leaves only sketches of the suspects, again, and `jobs` are then the new ones."""
     pending = list(jobs.values())
@@ -192,7 +199,8 @@ def _record_and_compare(
         _record(sorted(pending, key=lambda job: _is_present(job.target)))
         if isinstance(jobs["candidate"].program, Call):
             check_returns(traces)
-        report = compare_files(traces["reference"], traces["candidate"], tolerance, progress)
+        paths = traces["reference"], traces["candidate"]
+        report = compare_files(*paths, options.tolerance, progress, options.means)
         windows = zoom_of(report)
         is_open = report.culprit is not None and report.culprit.is_unsettled
         if zooms == _MOST_ZOOMS or not (windows and (is_open or not (zooms or report.culprit))):

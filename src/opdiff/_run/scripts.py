@@ -17,8 +17,8 @@ import torch
 from opdiff._capture.recording import Recording, recorder_of
 from opdiff._devices.targets import Target
 from opdiff._errors import OpdiffError
-from opdiff._run.loading import check_source
 from opdiff._run.models import seed_everything
+from opdiff._sources import check_source
 
 _INTERPRETER = re.compile(r"python[\d.]*(\.exe)?")
 _SECRET = re.compile(r"(?:token|secret|password|passwd|credentials?|key)$", re.IGNORECASE)

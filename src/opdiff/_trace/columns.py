@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ def narrowed(table: Table) -> Table:
     return table.astype([(name, least(table[name])) for name in table.dtype.names])
 
 
-def _digest(*columns: Table) -> Table:
+def digest(*columns: Table) -> Table:
     total = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         total += column.astype(np.uint64) + np.uint64(1)
@@ -58,7 +57,7 @@ class Columns:
         Ops of one form differ only in their step, thread and callers, and in which tensors they
         have: not in name, line or arguments, nor in how those tensors are laid out and stored.
         """
-        digests = _digest(*(self.ops[name] for name in _FORM.split()))
+        digests = digest(*(self.ops[name] for name in _FORM.split()))
         for owners, places, serials in self._batches(np.arange(len(self.ops)), outputs_only=False):
             values = self.values[serials]
             is_late = np.maximum(values["writer"], values["producer"]) >= owners
@@ -66,7 +65,7 @@ class Columns:
                 raise damaged(self._path, f"op {late[0]} reads what a later op wrote")
             buffers = self._buffers_of(values)
             stored = buffers["size"], buffers["stored"] > 0, values["writer"] == owners
-            np.add.at(digests, owners, _digest(places, values["layout"], values["state"], *stored))
+            np.add.at(digests, owners, digest(places, values["layout"], values["state"], *stored))
         _, firsts, forms = np.unique(digests, return_index=True, return_inverse=True)
         return firsts.astype(np.int32)[forms]
 
@@ -78,20 +77,6 @@ class Columns:
         firsts, which = np.unique(forms, return_inverse=True)
         return np.fromiter(map(answer, firsts.tolist()), dtype, len(firsts))[which]
 
-    def backwards(self) -> Iterator[tuple[int, int, int, list[tuple[int, int]]]]:
-        """From the last op to the first: its index, form and stack, and its operands' versions."""
-        for owners, _, serials in self._batches(np.arange(len(self.ops))[::-1], outputs_only=False):
-            values = self.values[serials]
-            versions = list(zip(values["storage"].tolist(), values["writer"].tolist(), strict=True))
-            firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            indices = len(self.ops) - 1 - owners[firsts]
-            facts = indices, self.forms[indices], self.ops["stack"][indices]
-            bounds = pairwise([*firsts.tolist(), len(owners)])
-            for index, form, stack, (start, stop) in zip(
-                *map(np.ndarray.tolist, facts), bounds, strict=True
-            ):
-                yield index, form, stack, versions[start:stop]
-
     def outputs(self, indices: Table) -> Iterator[Operands]:
         return self._batches(indices, outputs_only=True)
 
@@ -100,6 +85,27 @@ class Columns:
         for found in self._batches(np.arange(len(self.ops)), outputs_only=False):
             is_input = found.places < self.ops["inputs"][found.owners]
             yield Operands(*(column[is_input] for column in found))
+
+    def operands_of(self, indices: Table) -> Iterator[Operands]:
+        return self._batches(indices, outputs_only=False)
+
+    def at(self, indices: Table, place: int) -> Table:
+        """The serial of each op's operand at that place. Outputs come after the inputs."""
+        found: Table = self.operands[self.ops["operands"][indices].astype(np.int64) + place]
+        return found
+
+    def large_inputs(self, indices: Table, least: int) -> Table:
+        """For each op, a digest of its inputs whose buffers have at least that many bytes."""
+        digests = np.zeros(len(indices), np.uint64)
+        if self._buffers["size"].max(initial=0) < least:
+            return digests
+        for owners, places, serials in self.operands_of(indices):
+            values = self.values[serials]
+            is_large = self._buffers_of(values)["size"] >= least
+            is_large &= places < self.ops["inputs"][indices[owners]]
+            found = digest(places[is_large], values["buffer"][is_large])
+            np.add.at(digests, owners[is_large], found)
+        return digests
 
     def same_outputs(self, indices: Table, other: "Columns", partners: Table) -> Table:
         """Whether the hashes show equal bytes at equal offsets. Partners have as many outputs."""

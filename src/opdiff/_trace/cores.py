@@ -1,6 +1,7 @@
 """Spreads numpy and hashing work over as many threads as torch may use."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -21,3 +22,15 @@ def across_cores(work: Callable[[_Item], _Answer], items: Sequence[_Item]) -> li
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """The order of a sum, and so its last bits, would depend on the number of threads."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)

@@ -46,15 +46,6 @@ def open_file(path: Path) -> io.FileIO:
         raise TraceError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def is_trace(path: Path) -> bool:
-    """Judging by its first bytes only."""
-    try:
-        with open_file(path) as file:
-            return read_at(file, 0, 16).tobytes().startswith((HDF5_MAGIC, LOG_MAGIC))
-    except TraceError:
-        return False
-
-
 def load_tables(path: Path, file: io.FileIO) -> tuple[Tables, int]:
     """The checked tables, and the position of the heap in the file."""
     try:

@@ -1,9 +1,12 @@
 """Reads buffers from a trace file, checking each against its hash."""
 
+import contextlib
 import io
+import mmap
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ import xxhash
 from opdiff._errors import TraceError
 from opdiff._trace.cores import across_cores
 from opdiff._trace.files import damaged
-from opdiff._trace.log import read_at
+from opdiff._trace.log import read_at, read_each
 from opdiff._trace.mapping import MappedFile
 from opdiff._trace.patches import apply_patch
 from opdiff._trace.schema import NONE, Bytes, Table
@@ -20,6 +23,7 @@ from opdiff._trace.schema import NONE, Bytes, Table
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = range(4, 4096)  # at least an op's worth, however large they are
 _CHUNK = 1 << 22
+_DENSE = 4  # buffers that are this share of a range are read with all that lies between them
 _CUT = "it was truncated while it was open"
 
 
@@ -30,7 +34,8 @@ class Heap:
             raise damaged(path, "a tensor lies past the end of the file")
         self._rows = np.full(buffers["id"].max(initial=NONE) + 1, NONE)
         self._rows[buffers["id"]] = np.arange(len(buffers))
-        self._verified = np.zeros(len(buffers), bool)
+        # In shared memory, so that forked workers do not hash what another has.
+        self._verified = np.frombuffer(mmap.mmap(-1, len(buffers) + 1), bool, len(buffers))
         self._cache: OrderedDict[int, Bytes] = OrderedDict()
         self._cached_bytes = 0
         self._mapped = MappedFile(file)
@@ -57,14 +62,49 @@ class Heap:
             self._cache.move_to_end(buffer)
             return self._cache[buffer]
 
-    def verify(self) -> None:
+    def gather(self, buffers: Table) -> Bytes | None:
+        """Small buffers of one size, as the rows of an array. None if any is patched or absent."""
+        if buffers.min() < 0 or buffers.max() >= len(self._rows):
+            return None
+        found = self._buffers.take(rows := self._rows[buffers])
+        size, starts = int(found["stored"][0]), found["start"]
+        if rows.min() == NONE or (found["base"] != NONE).any() or (found["stored"] != size).any():
+            return None
+        first, length = int(starts.min()), int(np.ptp(starts)) + size
+        data: Bytes
+        if length <= _DENSE * size * len(rows):
+            near = self._read_range(first, length, may_map=False)
+            data = np.ndarray((length - size + 1, size), np.uint8, near, 0, (1, 1))[starts - first]
+        else:
+            data = self._read_each(starts, size)
+        fresh, flat = np.flatnonzero(~self._verified[rows]), data.reshape(-1).data
+        digests = [xxhash.xxh3_128_digest(flat[at : at + size]) for at in (fresh * size).tolist()]
+        high, low = np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2).T
+        is_bad = (high != found["hash_high"][fresh]) | (low != found["hash_low"][fresh])
+        if is_bad.any():
+            raise self._failed(int(found["id"][fresh][is_bad][0]))
+        self._verified[rows] = True
+        return data
+
+    def shares(self, size: int) -> list[Table]:
+        """The stored buffers' rows, in the file's order, in pieces of about that many bytes."""
+        return self._split(np.flatnonzero(self._buffers["stored"] > 0), size)
+
+    def verify(self, share: Table | None = None) -> None:
         """Check the bytes that no one has read yet."""
         with self._lock:
-            rows = np.flatnonzero(~self._verified & (self._buffers["stored"] > 0))
-            rows = rows[self._buffers["start"][rows].argsort(kind="stable")]
-            cuts = np.flatnonzero(np.diff(self._buffers["start"][rows] // _CHUNK)) + 1
-            across_cores(self._verify_neighbours, np.split(rows, cuts) if len(rows) else [])
+            rows = np.flatnonzero(self._buffers["stored"] > 0) if share is None else share
+            across_cores(self._verify_neighbours, self._split(rows[~self._verified[rows]], _CHUNK))
             self._require_whole()
+
+    def trust(self, share: Table) -> None:
+        """Another process has checked these."""
+        self._verified[share] = True
+
+    def _split(self, rows: Table, size: int) -> list[Table]:
+        rows = rows[self._buffers["start"][rows].argsort(kind="stable")]
+        cuts = np.flatnonzero(np.diff(self._buffers["start"][rows] // size)) + 1
+        return np.split(rows, cuts) if len(rows) else []
 
     def _verify_neighbours(self, rows: Table) -> None:
         """They start within one chunk. What lies beyond the next is read a chunk at a time."""
@@ -117,23 +157,39 @@ class Heap:
             self._check(row, xxhash.xxh3_128_intdigest(data.data))
         return data
 
-    def _read_range(self, start: int, size: int) -> Bytes:
-        if self._file.closed:
-            raise TraceError(f"{self._path} is closed: read its tensors inside the `with` block.")
-        try:
-            if (data := self._mapped.view(self._start + start, size)) is None:
+    def _read_range(self, start: int, size: int, *, may_map: bool = True) -> Bytes:
+        with self._reading():
+            data = self._mapped.view(self._start + start, size) if may_map else None
+            if data is None:
                 data = read_at(self._file, self._start + start, size)
-        except OSError as error:
-            raise TraceError(f"{self._path} cannot be read: {error.strerror}.") from None
         if len(data) < size or self._mapped.was_cut():
             raise damaged(self._path, _CUT)
         return data
 
+    def _read_each(self, starts: Table, size: int) -> Bytes:
+        with self._reading():
+            data = read_each(self._file, (starts + self._start).tolist(), size)
+        if len(data) < len(starts) * size:
+            raise damaged(self._path, _CUT)
+        return data.reshape(len(starts), size)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        if self._file.closed:
+            raise TraceError(f"{self._path} is closed: read its tensors inside the `with` block.")
+        try:
+            yield
+        except OSError as error:
+            raise TraceError(f"{self._path} cannot be read: {error.strerror}.") from None
+
     def _check(self, row: int, digest: int) -> None:
         buffer, _, _, _, _, high, low = self._buffers[row].item()
         if digest != high << 64 | low:
-            raise damaged(self._path, f"the tensor bytes of buffer {buffer} fail their checksum")
+            raise self._failed(buffer)
         self._verified[row] = True
+
+    def _failed(self, buffer: int) -> TraceError:
+        return damaged(self._path, f"the tensor bytes of buffer {buffer} fail their checksum")
 
     def _remember(self, buffer: int, data: Bytes) -> None:
         self._cache[buffer] = data

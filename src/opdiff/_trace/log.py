@@ -45,6 +45,15 @@ def read_at(file: io.FileIO, position: int, size: int) -> Bytes:
     return data[:filled]
 
 
+def read_each(file: io.FileIO, positions: list[int], size: int) -> Bytes:
+    """Many small ranges, one after another."""
+    if not hasattr(os, "pread"):
+        return np.concatenate([read_at(file, position, size) for position in positions])
+    descriptor = file.fileno()
+    pieces = [os.pread(descriptor, size, position) for position in positions]
+    return np.frombuffer(bytearray().join(pieces), np.uint8)
+
+
 def _read_into(file: io.FileIO, position: int, target: memoryview) -> int:
     if hasattr(os, "preadv"):  # forked readers share the file's position, so it cannot be used
         return os.preadv(file.fileno(), [target[: 1 << 30]], position)

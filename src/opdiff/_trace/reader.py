@@ -301,6 +301,11 @@ class Trace:
         )
 
 
+def heap_of(trace: Trace) -> Heap:
+    """For reading in bulk. It is no part of what `opdiff.open` offers."""
+    return trace._heap
+
+
 def _layout(data: dict[str, Any]) -> Layout:
     shape, strides = tuple(data["shape"]), tuple(data["strides"])
     skipped = str(data["skipped"]) if data.get("skipped") else None

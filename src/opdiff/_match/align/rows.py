@@ -36,6 +36,10 @@ class Rows:
     def __getitem__(self, which: slice | Table) -> "Rows":
         return Rows(self.reference[which], self.candidate[which], self.same_code[which])
 
+    def at(self, row: int) -> Row:
+        left, right, same_code = (column[row].item() for column in self._columns())
+        return Row(None if left == NONE else left, None if right == NONE else right, same_code)
+
     def __iter__(self) -> Iterator[Row]:
         for start in range(0, len(self), _BATCH):
             columns = (column[start : start + _BATCH].tolist() for column in self._columns())

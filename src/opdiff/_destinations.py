@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opdiff._errors import OpdiffError
-from opdiff._trace.files import is_trace
+
+_TRACE_STARTS = b"\x89HDF\r\n\x1a\n", b"opdiff-trace-log"  # sealed, and still a log
 
 
 def check_destination(path: Path, kind: str, coming: Path | None = None) -> None:
@@ -17,7 +18,7 @@ def check_destination(path: Path, kind: str, coming: Path | None = None) -> None
         target = path.resolve()
         if target.is_dir() or (coming and target == coming.resolve()):
             raise OpdiffError(f"{path} is a folder. Give --{kind} the name of a file.")
-        if {path.suffix.lower(), target.suffix.lower()} & {".h5", ".py"} or is_trace(path):
+        if {path.suffix.lower(), target.suffix.lower()} & {".h5", ".py"} or _is_trace(path):
             raise OpdiffError(f"--{kind} would overwrite {path}. Give it a name like {example}.")
         if coming and target.parent == coming.resolve() and not coming.exists():
             return
@@ -27,6 +28,13 @@ def check_destination(path: Path, kind: str, coming: Path | None = None) -> None
             raise OpdiffError(f"{path} cannot be written: Permission denied.")
     except (OSError, RuntimeError, ValueError) as error:  # a long name, a loop of links, a null
         raise _unwritable(path, error) from None
+
+
+def _is_trace(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(16).startswith(_TRACE_STARTS)
 
 
 def write_text(path: Path, kind: str, pieces: Iterable[str]) -> None:
