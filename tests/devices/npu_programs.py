@@ -265,7 +265,7 @@ def double(device):
         finish(x.double().softmax(-1))
 
 
-@program("right", "wrong")
+@program("right", "wrong", "950")
 def private_format(device, how):
     weight, x = data(device, (20, 35), (4, 20), grad=False)
     with torch.inference_mode():
@@ -378,6 +378,7 @@ def record(name, device, folder):
     function, options = PROGRAMS[name]
     torch.manual_seed(0)
     variables = {"INF_NAN_MODE_ENABLE": "0"} if function is saturating else {}
+    variables |= {"SIMULATED_ASCEND": "950"} if "950" in options else {}
     path = Path(folder, f"{name}.{device}.h5")
     with mock.patch.dict(os.environ, variables), opdiff.record(path):
         function(device, *options)

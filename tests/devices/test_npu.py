@@ -165,8 +165,10 @@ def test_check_on_the_device_finds_its_gelu(folder):
     assert json.loads((folder / "checks.json").read_text())["npu"]["culprit"]["op"] == "aten.gelu"
 
 
-def test_private_format_is_stored_in_logical_order(folder):
-    with opdiff.open(folder / "private_format-right.npu.h5") as trace:
+@pytest.mark.parametrize("how", ["right", "950"])
+def test_private_format_is_stored_in_logical_order(folder, compared, how):
+    assert_judged(compared(programs.private_format, how))
+    with opdiff.open(folder / f"private_format-{how}.npu.h5") as trace:
         (cast,) = (op for op in trace if op.name == "npu.npu_format_cast")
         assert cast.output_values[0].storage_bytes > cast.input_values[0].storage_bytes
         assert torch.equal(cast.outputs[0], cast.inputs[0])

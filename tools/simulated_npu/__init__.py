@@ -63,4 +63,4 @@ class Backend:
 _setup_privateuseone_for_python_backend("npu", backend_module=Backend())
 
 # These register kernels, which needs the device to exist.
-from simulated_npu import aten, attention, autocast, fused  # noqa: E402, F401
+from simulated_npu import aten, attention, autocast, fused, inference  # noqa: E402, F401

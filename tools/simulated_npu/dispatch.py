@@ -10,16 +10,17 @@ from simulated_npu import memory, settings
 
 ATEN = torch.library.Library("aten", "IMPL")
 NPU = torch.library.Library("npu", "DEF")
+_LIBRARIES = {"aten": ATEN, "npu": NPU, "atb": torch.library.Library("atb", "DEF")}
 
 
 def _library(op):
-    return ATEN if op.namespace == "aten" else NPU
+    return _LIBRARIES[op.namespace]
 
 
-def define(schema):
-    NPU.define(" ".join(schema.split()))
+def define(schema, namespace="npu"):
+    _LIBRARIES[namespace].define(" ".join(schema.split()))
     name, _, overload = schema.partition("(")[0].partition(".")
-    return getattr(getattr(torch.ops.npu, name), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
 def by_name(op, args, kwargs):
@@ -52,10 +53,11 @@ def _saturate(tensors):
             tensor.nan_to_num_()
 
 
-def kernel(op, compute=None, *, on_host=(), draws=False):
+def kernel(op, compute=None, *, on_host=(), draws=False, writes=()):
     """Register `compute`, or else the op's CPU kernel. Outputs listed in `on_host` stay there."""
     draws = draws or torch.Tag.nondeterministic_seeded in op.tags
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    written += writes
     allocates = op.__name__.startswith(("empty", "resize"))
 
     def run(*args, **kwargs):

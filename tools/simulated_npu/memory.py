@@ -6,11 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
+from simulated_npu import settings
+
 DEVICE = torch.device("npu", 0)
 ND, FRACTAL_NZ = 2, 29
 PLAIN_FORMATS = (0, 1, ND, 30)
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _TILE = 16
+
+
+class Undefined(Exception):
+    """The real device would raise nothing, so no fallback may rely on catching this."""
 
 
 @dataclass
@@ -64,7 +70,7 @@ def to_host(tensor):
         storage = _untiled(_view(storage, tensor.dtype), allocation.shape).untyped_storage()
         last = sum((size - 1) * step for size, step in zip(*_geometry(tensor)[1:], strict=True))
         if tensor.storage_offset() + last >= math.prod(allocation.shape):
-            raise RuntimeError("The view reaches into the padding of a private storage format.")
+            raise Undefined("The view reaches into the padding of a private storage format.")
     host = _view(storage, tensor.dtype, *_geometry(tensor))
     host = host.conj() if tensor.is_conj() else host
     return torch._neg_view(host) if tensor.is_neg() else host
@@ -100,8 +106,17 @@ def _untiled(flat, shape):
 
 
 def format_cast(tensor, acl_format):
-    """The same view of a copy of the whole storage. Every private format is tiled like NZ."""
+    """The same view of a copy of the whole storage. Every private format is tiled like NZ.
+
+    It follows torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp.
+    """
     host, shape = to_host(tensor), allocation_of(tensor).shape
+    if settings.is_aclnn_only():  # which copies only the view, and yet keeps its offset
+        if shape and not host.is_contiguous():
+            raise RuntimeError("npu_format_cast does not support a non-contiguous internal format")
+        if host.storage_offset():
+            raise Undefined("The result lies outside its storage.")
+        host, shape = host.clone(memory_format=torch.contiguous_format), None
     whole = _view(host.untyped_storage(), host.dtype)
     if acl_format in PLAIN_FORMATS:
         return to_device(host, Allocation(whole.clone().untyped_storage(), acl_format))

@@ -14,3 +14,8 @@ GENERATOR = torch.Generator().manual_seed(SEED_OFFSET)
 
 def is_support_inf_nan():
     return os.environ.get("INF_NAN_MODE_ENABLE") != "0"
+
+
+def is_aclnn_only():
+    """As Ascend 950 is. Older chips fall back on kernels that cast a view's whole storage."""
+    return os.environ.get("SIMULATED_ASCEND") == "950"

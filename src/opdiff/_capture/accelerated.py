@@ -86,7 +86,9 @@ class DeviceMemory(Memory):
             self._backlog.check(before, now, note_change)
 
     def _take_checksum(self, tensor: torch.Tensor) -> bool:
-        self._checksum = storage_checksum(tensor) if self.size else None
+        # A flat view of a padded storage reaches past the elements, and nothing would refuse it.
+        is_flat = self.size and not backend_of(tensor.device).has_private_format(tensor)
+        self._checksum = storage_checksum(tensor) if is_flat else None
         self._checked_as, self._is_known_to_differ = tensor.dtype, False
         return self._checksum is not None
 

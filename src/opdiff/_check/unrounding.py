@@ -12,6 +12,7 @@ from opdiff._ops.numbers import is_inexact
 from opdiff._trace import Value
 
 ROUNDS = ("aten.round", "aten.round_")
+FUSED = ("npu.npu_dynamic_quant",)  # whose formulas do not round where codes are floats
 CLAMPS = ("aten.clamp", "aten.clamp_min", "aten.clamp_max", "aten.clip")
 SHIFTS = ("aten.add", "aten.sub")
 
@@ -29,7 +30,7 @@ def _as_float(value: Value) -> Value:
 
 def keeps_codes(part: Part) -> bool:
     """Whether its output is still in units of the scale."""
-    is_step = traits.functional_name(part.op.name) in (*ROUNDS, *CLAMPS, *SHIFTS)
+    is_step = traits.functional_name(part.op.name) in (*ROUNDS, *FUSED, *CLAMPS, *SHIFTS)
     are_whole = not any(is_inexact(value.dtype) for value in part.output_values)
     return is_step or are_whole or traits.is_exact(part.op) or traits.role(part.op) == "move"
 

@@ -73,7 +73,10 @@ def check_trace(
         for row, index in zip(rows.tolist(), indices[rows].tolist(), strict=True):
             alignment.settle(row, reason := checks.obstacle(index) or COMPARED)
             if checks.is_wrong(index):
-                ledger.findings.append(kernel_finding(check(trace[index]), subject))
+                if (again := check(op := trace[index])).judgement and again.judgement.is_wrong:
+                    ledger.findings.append(kernel_finding(again, subject))
+                else:
+                    ledger.doubts.append(f"{op.name} at {op.source} was wrong once, but not twice")
             elif is_alone and reason != COMPARED and _needs_a_check(trace[index], reason, checks):
                 unchecked[reason][trace[index].name] += 1
         for row in np.flatnonzero(graph.have_role("allocation")[indices]).tolist():

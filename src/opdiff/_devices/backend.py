@@ -21,6 +21,7 @@ _PLAIN_FORMATS = {
     **dict.fromkeys((29, 50, 51, 52, 53, 54), 2),
     **dict.fromkeys((27, 32, 33), 30),
 }
+_WHOLE = "_opdiff_whole"  # on a storage in such a format: the largest view seen from its start
 
 
 class Backend:
@@ -69,13 +70,26 @@ class Backend:
             return _as_stored(plain.as_strided((count,), (1,), 0)).clone()
         return None
 
+    def has_private_format(self, tensor: torch.Tensor) -> bool:
+        return self._has_formats and self._plain_format(tensor) is not None
+
+    def _plain_format(self, tensor: torch.Tensor) -> int | None:
+        return _PLAIN_FORMATS.get(int(getattr(torch.ops, self._device.type).get_npu_format(tensor)))
+
     def _in_plain_format(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._has_formats:
+        """Ascend 950 casts only the view that it is given, so it is given all of the storage."""
+        if not self.has_private_format(tensor):
             return tensor
-        ops = getattr(torch.ops, self._device.type)
-        plain = _PLAIN_FORMATS.get(int(ops.get_npu_format(tensor)))
-        # The cast converts the whole storage, and gives the same view of it.
-        return tensor if plain is None else ops.npu_format_cast(tensor, plain)
+        wholes = vars(tensor.untyped_storage()).setdefault(_WHOLE, {})
+        known = wholes.get(tensor.dtype)
+        if tensor.is_contiguous() and not tensor.storage_offset():
+            if known is None or known[0].numel() < tensor.numel():
+                known = wholes[tensor.dtype] = tensor.shape, tensor.stride(), 0
+        elif known is None and tensor.is_contiguous():
+            raise NotImplementedError  # the cast would keep its offset, and not the rest
+        whole = tensor if known is None else tensor.as_strided(*known)
+        cast = getattr(torch.ops, self._device.type).npu_format_cast
+        return cast(whole, self._plain_format(tensor))  # type: ignore[no-any-return]
 
 
 backend_of = functools.cache(Backend)  # made when the device's first tensor appears

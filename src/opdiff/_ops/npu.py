@@ -41,7 +41,7 @@ def _matmul_backward(
     return gradients
 
 
-def _rotated(x: Tensor, mode: str) -> Tensor:
+def rotated(x: Tensor, mode: str) -> Tensor:
     if mode == "interleave":
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     first, second = x.chunk(2, -1)
@@ -52,13 +52,13 @@ def _rotary(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", **options: Any
 ) -> Tensor:
     matrix: Tensor | None = options.get("rotate")
-    return self * r1 + (_rotated(self, rotary_mode) if matrix is None else self @ matrix) * r2
+    return self * r1 + (rotated(self, rotary_mode) if matrix is None else self @ matrix) * r2
 
 
 def _rotary_backward(
     grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", **_: Any
 ) -> Tensor:
-    return grad * r1 - _rotated(grad * r2, rotary_mode)
+    return grad * r1 - rotated(grad * r2, rotary_mode)
 
 
 def _gated_slope(x: Tensor) -> Tensor:

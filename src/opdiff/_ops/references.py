@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdiff._ops import attention, collectives, dropout, norms, npu, npu_attention, optimizers
+from opdiff._ops import (
+    attention,
+    collectives,
+    dropout,
+    norms,
+    npu,
+    npu_attention,
+    npu_decoding,
+    npu_experts,
+    optimizers,
+)
 
 
 def _lstm(tensors: list[Tensor], reverse: bool, has_biases: bool) -> tuple[Tensor, ...]:
@@ -80,6 +90,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **norms.FORMULAS,
     **npu.FORMULAS,
     **npu_attention.FORMULAS,
+    **npu_decoding.FORMULAS,
+    **npu_experts.FORMULAS,
     **optimizers.FORMULAS,
     "aten.mkldnn_rnn_layer": _lstm_layer,
     "aten.mkldnn_rnn_layer_backward": _lstm_layer_backward,

@@ -29,6 +29,8 @@ MOVES = names("""
     npu._npu_dtype_cast_backward npu.npu_format_cast npu._npu_format_cast
 """)
 
+_INFERENCE = "npu.npu_fused_infer_attention_score npu.npu_fused_infer_attention_score_v2"
+
 # Arguments whose elements the op does not read: it takes their shape, or overwrites them.
 UNREAD: dict[str, tuple[str, ...]] = {
     **_each(
@@ -42,6 +44,7 @@ UNREAD: dict[str, tuple[str, ...]] = {
     **_each("resize_as", "self", "the_template"),
     **_each("type_as to", "other"),
     **_each("rrelu_with_noise", "noise"),
+    **_each(f"{_INFERENCE} atb._npu_paged_attention", "workspace", "attention_out", "softmax_lse"),
 }
 # The same for in-place forms only: `bernoulli(p)` reads its argument, `bernoulli_` does not.
 UNREAD_IN_PLACE = names("bernoulli normal")
@@ -64,6 +67,9 @@ UNDECLARED_WRITES: dict[str, tuple[str, ...]] = _each(
     "running_mean",
     "running_var",
 )
+# And always, by Ascend's.
+UNDECLARED_WRITES["npu.npu_apply_rotary_pos_emb"] = "query", "key"
+UNDECLARED_WRITES["npu.npu_kv_rmsnorm_rope_cache"] = "k_cache", "ckv_cache"
 
 _ATTENTION = """
     scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu
@@ -82,7 +88,8 @@ _ATTENTION_BACKWARD = """
 
 # Returned values, by position, that are workspace or differ by device. Never compared.
 SCRATCH: dict[str, tuple[int, ...]] = {
-    **_each(_ATTENTION, *range(1, 9)),
+    **_each(f"{_ATTENTION} {_INFERENCE}", *range(1, 9)),
+    **_each("npu.npu_moe_init_routing_v2", 3),
     # Gradients of position encodings, which may be left unwritten when nothing asks for them.
     **_each("npu.npu_fusion_attention_grad npu.npu_fusion_attention_grad_v3", 3),
     **_each("npu.npu_rotary_mul_backward", 1, 2),
@@ -94,6 +101,13 @@ SCRATCH: dict[str, tuple[int, ...]] = {
     **_each("_thnn_fused_gru_cell", 1),
     **_each("mkldnn_rnn_layer cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", 3),
     **_each("_cudnn_rnn miopen_rnn", 3, 4),
+}
+# Those that are left unwritten unless this argument asks for them.
+ON_REQUEST: dict[str, tuple[str, tuple[int, ...]]] = {
+    "npu.npu_kv_rmsnorm_rope_cache": ("is_output_kv", (2, 3)),
+    "npu.npu_kv_rmsnorm_rope_cache_v2": ("is_output_kv", (0, 1)),
+    "npu.npu_moe_gating_top_k": ("out_flag", (2,)),
+    "npu.npu_moe_init_routing_v2": ("expert_tokens_num_flag", (2,)),
 }
 
 # Ops that compute the same thing as another, and return it in the same order.

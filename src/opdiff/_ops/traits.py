@@ -126,6 +126,8 @@ def result_outputs(op: Op) -> list[int]:
     """The positions of the outputs that the op wrote and that have one right answer."""
     returned = list(leaves(op.returned))
     scratch = set(tables.SCRATCH.get(functional_name(op.name), ()))
+    if (optional := tables.ON_REQUEST.get(op.name)) and not op.arguments.get(optional[0]):
+        scratch |= set(optional[1])
     for wanted in map(op.arguments.get, tables.OUTPUT_MASKS):
         if isinstance(wanted, list):
             scratch |= {place for place, is_wanted in enumerate(wanted) if is_wanted is False}

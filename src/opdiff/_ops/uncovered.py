@@ -2,7 +2,7 @@
 
 import math
 
-from opdiff._ops import attention, npu, npu_attention
+from opdiff._ops import attention, npu, npu_attention, npu_decoding, npu_experts
 from opdiff._trace import Op
 
 _MOST_SCORES = 1 << 32  # they are computed in blocks, so this bounds time rather than memory
@@ -17,6 +17,10 @@ def uncovered(op: Op) -> str | None:
         return _attention(op)
     if arguments.get("rotary_mode", "half") not in ("half", "interleave"):
         return "a rotary mode with no reference"
+    if op.name in npu_decoding.FORMULAS:
+        return npu_decoding.uncovered(op)
+    if op.name in npu_experts.FORMULAS:
+        return npu_experts.uncovered(op)
     if op.name.removesuffix("_") in npu.CASTS and arguments.get("input_dtype") is not None:
         return "a dtype that torch does not have"
     return "too large" if _broadcast_size(op) > _MOST_ELEMENTS else None
