@@ -15,7 +15,7 @@ def test_stored_bytes_are_those_that_were_hashed():
             stored.append((xxh3_128_intdigest(data), digest))
             return 0
 
-    memory = Memory(0, flat.nbytes, None)
+    memory = Memory(0, flat.nbytes, None, None)
     memory.writes_under_way = 1
     memory.store(flat[:32], OvertakenWriter())
     ((written, declared),) = stored

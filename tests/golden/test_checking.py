@@ -279,3 +279,12 @@ def test_compiled_code_is_held_to_an_eager_sketch(level):
     backend.factor = 1.01
     assert verdict() == "compiler"
     assert verdict(rtol=1e-3) in ("compiler", "tolerance") and verdict(rtol=0.1) == "match"
+
+
+def test_a_new_golden_is_made_without_storing_the_run_in_full():
+    x = torch.randn(1 << 20)
+    with opdiff.golden(GOLDEN, update=True) as golden:
+        x.tanh()
+        golden.step()
+        assert 0 < golden._recording.path.stat().st_size < x.nbytes / 10
+    assert check(torch.tanh, x).status == "matched"

@@ -60,7 +60,7 @@ def foreign_hdf5():
         (lambda: torch.save(torch.ones(1), BAD), "a torch.save file"),
         (foreign_hdf5, "is an HDF5 file, but not an opdiff trace"),
         (lambda: BAD.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
-        (lambda: BAD.write_bytes(LOG_HEADER.pack(LOG_MAGIC, 3)), "format 3, which is newer"),
+        (lambda: BAD.write_bytes(LOG_HEADER.pack(LOG_MAGIC, 4)), "format 4, which is newer"),
         (lambda: BAD.write_bytes(LOG_MAGIC), "is truncated"),
     ],
 )
@@ -128,9 +128,9 @@ def test_a_bus_error_of_the_programs_own_still_ends_it():
 
 def test_a_newer_format_asks_for_an_upgrade(sound):
     with h5py.File(BAD, "r+") as file:
-        file.attrs["version"] = 3
+        file.attrs["version"] = 4
         del file["ops"]
-    assert "has trace format 3, which is newer than this opdiff reads (up to 2)" in complaint()
+    assert "has trace format 4, which is newer than this opdiff reads (up to 3)" in complaint()
 
 
 def test_a_trace_without_ops_opens_and_says_so_when_ops_are_needed():

@@ -9,7 +9,7 @@ import torch
 from recording_support import REPOSITORY, read_whole, recorded
 
 import opdiff
-from opdiff._trace.schema import HEAP_START, TABLES
+from opdiff._trace.schema import HEAP_START, SKETCH_TABLES, TABLES
 
 GOLDEN = REPOSITORY / "golden/format-1.h5"
 FORMAT = (REPOSITORY / "docs/format.md").read_text(encoding="utf-8")
@@ -29,6 +29,9 @@ def test_the_documented_code_reads_what_opdiff_reads(capsys):
         cache[1, 900:].add_(1)
         cache.t()[3:8].bfloat16().gt(0).long()
         z.conj().imag.sum()
+        wide = torch.arange(70_001.0)
+        (wide * 0.1 / wide.exp()).relu()
+        wide * (wide < 300)
         torch.empty(2)
         torch.ones(0)
     documented = {}
@@ -36,6 +39,7 @@ def test_the_documented_code_reads_what_opdiff_reads(capsys):
     assert capsys.readouterr().out.startswith("aten.zeros [array([[0., 0.")
     with h5py.File("run.h5") as file:
         assert (file["buffers"]["base"] >= 0).sum() == 2
+        assert (file["buffers"]["base"] == -2).sum() == 3
         found = [documented["outputs"](file, row)[0] for row in file["ops"]]
     assert found[-2:] == [None, None]
     assert [array.tolist() for array in found[:-2]] == [
@@ -43,11 +47,12 @@ def test_the_documented_code_reads_what_opdiff_reads(capsys):
     ]
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", [n for n, t in (TABLES | SKETCH_TABLES).items() if t.names])
 def test_every_table_and_column_is_documented(name):
-    (section,) = [s for s in FORMAT.split("\n### ")[1:] if f"`{name}`" in s.partition("\n")[0]]
-    columns = [(column, TABLES[name][column].str[1:]) for column in TABLES[name].names or ()]
-    assert re.findall(r"^\| `(\w+)` \| (\w+) \|", section, re.MULTILINE) == columns
+    (section,) = [s for s in FORMAT.split("\n\n") if s.startswith(f"**`{name}`**")]
+    table = (TABLES | SKETCH_TABLES)[name]
+    columns = [(column, table[column].str[1:]) for column in table.names]
+    assert re.findall(r"`(\w+)`\s\(([iu]\d)\)", section) == columns
 
 
 def test_the_seal_lays_the_heap_over_the_log():
@@ -77,6 +82,15 @@ def golden():
 
 def named(trace, name):
     return [op for op in trace if op.name == name]
+
+
+def test_the_format_3_sample_opens_whole():
+    with opdiff.open(REPOSITORY / "golden/format-3.h5") as trace:
+        read_whole(trace)
+        zeros = torch.zeros(70_001)
+        zeros[:3] = torch.tensor([1.0, -2.0, 3.0])
+        assert trace.level == "full"
+        assert torch.equal(trace[-1].outputs[0], (zeros * 0.1 + 3) / 7 - zeros)
 
 
 def test_the_format_1_golden_opens_whole_and_holds_no_machine_path(golden):

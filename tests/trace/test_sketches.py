@@ -19,7 +19,7 @@ import opdiff
 from opdiff._trace import sketches
 from opdiff._trace.projection import WIDTH
 from opdiff._trace.schema import SKETCH_TABLES
-from opdiff._trace.sketches import estimated_length, sketch_of
+from opdiff._trace.sketches import estimated_length, sketch_of, sketches_of_rows
 
 FORMAT = (REPOSITORY / "docs/format.md").read_text(encoding="utf-8")
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -155,12 +155,17 @@ def test_the_documented_formula_gives_the_recorded_sketch():
     assert documented["checksum"](whole.numpy()) == sketch_of(whole).digest
 
 
-@pytest.mark.parametrize("name", SKETCH_TABLES)
-def test_the_new_tables_are_documented(name):
-    (section,) = [s for s in FORMAT.split("\n### ")[1:] if f"`{name}`" in s.partition("\n")[0]]
-    table = SKETCH_TABLES[name]
-    columns = [(column, table[column].str[1:]) for column in table.names or ()]
-    assert re.findall(r"^\| `(\w+)` \| (\w+) \|", section, re.MULTILINE) == columns
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [300, WIDTH, 3 * WIDTH + 5])
+def test_sketches_made_in_a_batch_are_those_made_alone(dtype, count):
+    rows = torch.randn(6, count).mul(torch.tensor([1, 1, 1, 0, 3e3, 1e-36])[:, None]).to(dtype)
+    rows[1, ::3], rows[2, 7] = torch.finfo(dtype).min, torch.nan
+    alone = list(map(sketch_of, rows))
+    data = bytearray(rows.view(torch.uint8).numpy())
+    batch = sketches_of_rows(data, dtype, [sketch.digest for sketch in alone])
+    for mine, theirs in zip(batch, alone, strict=True):
+        assert (mine.specials, mine.projection.dtype) == (theirs.specials, theirs.projection.dtype)
+        assert estimated_length(mine.projection - theirs.projection) <= 2e-7 * theirs.norm
 
 
 def test_the_format_2_sample_opens_whole_and_still_matches_its_program():

@@ -9,21 +9,17 @@ from typing import Any
 
 import torch
 
-from opdiff._capture.backlog import MOST_BYTES, Backlog, OwedSketch
+from opdiff._capture.backlog import MOST_BYTES
 from opdiff._capture.memory import Memory, Span
 from opdiff._devices.backend import backend_of
 from opdiff._trace.schema import NONE
 from opdiff._trace.sketches import storage_checksum, unobserved
-from opdiff._trace.writer import Place, TraceWriter
+from opdiff._trace.writer import TraceWriter
 
 
 class DeviceMemory(Memory):
     _checksum: torch.Tensor | None = None
     _is_known_to_differ = False
-
-    def __init__(self, serial: int, size: int, origin: Place | None, backlog: Backlog) -> None:
-        super().__init__(serial, size, origin)
-        self._backlog = backlog
 
     def duplicate(self) -> Memory:
         self._backlog.settle()
@@ -101,11 +97,3 @@ class DeviceMemory(Memory):
         with unobserved():
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
         return self._backlog.sketch(copy)
-
-    def _add_sketch(self, sketch: Any, value: int, writer: TraceWriter) -> None:
-        if not isinstance(sketch, OwedSketch):
-            writer.sketch(value, sketch)
-        elif sketch.sketch is None:
-            sketch.values.append(value)
-        else:
-            writer.sketch(value, sketch.sketch)

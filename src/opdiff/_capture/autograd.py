@@ -4,6 +4,7 @@ Autograd numbers its nodes per thread, and makes an op's node just before the op
 """
 
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,17 +33,13 @@ class Site(NamedTuple):
     checkpoint: Checkpoint | None
 
 
-def running_node() -> Any:
-    return torch._C._current_autograd_node()
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+next_node_number = torch._C._autograd._get_sequence_nr
 
 
 def accumulated_leaf(node: Any) -> torch.Tensor | None:
     """The tensor whose `.grad` the node writes, if it is such a node."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
-
-
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
 
 
 def _letters(name: str) -> str:
@@ -69,7 +66,7 @@ class ForwardSites:
         numbering = self._numbering()
         return numbering.rebased is None and numbering.next_number == next_node_number()
 
-    def claim(self, site: Site, inputs: list[torch.Tensor], written: list[int]) -> None:
+    def claim(self, site: Site, inputs: list[torch.Tensor], written: Sequence[int]) -> None:
         """The nodes made since this thread's previous op belong to the op at `site`."""
         numbering = self._numbering()
         first, numbering.next_number = numbering.next_number, next_node_number()
@@ -94,9 +91,11 @@ class ForwardSites:
         # Backward may run on another thread than forward did, and threads reuse each other's
         # numbers. The node's name tells them apart, unless they ran the same op.
         number = node._sequence_nr()
+        if self._threads == [own]:
+            own.last_found = own.sites.get(number)
+            return own.last_found
         found = [other.sites[number] for other in (own, *self._threads) if number in other.sites]
-        if len(self._threads) > 1:
-            found.sort(key=lambda site: _letters(site.name) != _letters(node.name()))
+        found.sort(key=lambda site: _letters(site.name) != _letters(node.name()))
         own.last_found = found[0] if found else None
         return own.last_found
 

@@ -1,7 +1,6 @@
-"""What an accelerator still owes the trace. It is fetched once for a whole block of ops."""
+"""What the trace is still owed. An accelerator's part is fetched once for a whole block of ops."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +8,14 @@ import torch
 import xxhash
 from torch import Tensor
 
+from opdiff._capture.sketching import Batches, OwedSketch
 from opdiff._devices.backend import backend_of
 from opdiff._trace.schema import NONE
-from opdiff._trace.sketches import Sketch, fetched, sketches_of, unobserved
+from opdiff._trace.sketches import fetched, sketches_of, unobserved
 from opdiff._trace.writer import TraceWriter
 
 # Of copies on the device. A larger tensor is waited for, which is little beside reading it.
 MOST_BYTES = 64 << 20
-
-
-@dataclass(slots=True)
-class OwedSketch:
-    snapshot: Tensor | None
-    values: list[int] = field(default_factory=list)
-    sketch: Sketch | None = None
 
 
 class _OwedBuffer(NamedTuple):
@@ -38,9 +31,10 @@ class _Check(NamedTuple):
 
 class Backlog:
     def __init__(self, writer: TraceWriter) -> None:
+        self.batches = Batches(writer)
         self._writer = writer
         self._buffers: list[_OwedBuffer] = []
-        self._sketches: list[OwedSketch] = []
+        self._sketches: list[tuple[Tensor, OwedSketch]] = []
         self._checks: list[_Check] = []
         self._devices: set[torch.device] = set()
         self._bytes = 0
@@ -55,7 +49,7 @@ class Backlog:
 
     def sketch(self, snapshot: Tensor) -> OwedSketch:
         self._make_room(snapshot)
-        self._sketches.append(owed := OwedSketch(snapshot))
+        self._sketches.append((snapshot, owed := OwedSketch()))
         return owed
 
     def check(self, before: Tensor, now: Tensor, on_change: Callable[[], None]) -> None:
@@ -67,6 +61,7 @@ class Backlog:
         Checks wait for the end of the block, by when the ops that they concern have their rows.
         """
         if with_checks:
+            self.batches.settle()
             self._devices |= {check.checksums[0].device for check in self._checks}
         if not self._devices:
             return True
@@ -101,11 +96,8 @@ class Backlog:
 
     def _settle_sketches(self) -> None:
         owed, self._sketches = self._sketches, []
-        snapshots = [each.snapshot for each in owed if each.snapshot is not None]
-        for each, sketch in zip(owed, sketches_of(snapshots), strict=True):
-            each.snapshot, each.sketch = None, sketch
-            for value in each.values:
-                self._writer.sketch(value, sketch)
+        for (_, each), sketch in zip(owed, sketches_of([copy for copy, _ in owed]), strict=True):
+            each.settle(sketch, self._writer)
 
     def _settle_checks(self) -> None:
         checks, self._checks = self._checks, []

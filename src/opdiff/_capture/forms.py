@@ -11,6 +11,7 @@ from opdiff._trace.arguments import encode
 from opdiff._trace.writer import TraceWriter
 
 _MOST_REMEMBERED = 1 << 16  # an optimizer's scalars are new in each step
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 
 class Form(NamedTuple):
@@ -38,7 +39,9 @@ class Forms:
             if kind is Tensor or kind is Parameter:
                 tensors.append(item)
                 parts.append(kind)
-            else:  # as text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0
+            elif kind in _SCALARS or (kind is list and item and type(item[0]) is int):
+                parts.append(repr(item))  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+            else:
                 parts.append(repr(encode(item, tensors)))
         if (form := self._forms.get(key := (len(args), *parts))) is None:
             if len(self._forms) > _MOST_REMEMBERED:

@@ -35,7 +35,9 @@ _HOOK_KEY = -1
 def attached(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         recorder.distributed = Distributed(recorder, stack)
+        stack.enter_context(recorder.anchored())
         _follow_modules(stack)
+        dynamo.never_compile(RecordingMode.__torch_dispatch__)
         # A compiled `step` must run these hooks, not trace them.
         before, after = map(torch.compiler.disable, (mark_closure, lambda *_: _end_step(recorder)))
         stack.enter_context(register_optimizer_step_pre_hook(before))

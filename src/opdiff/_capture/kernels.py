@@ -8,7 +8,7 @@ simply wrong, and a custom or composite op would escape autocast.
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -28,34 +28,47 @@ _AUTOCAST = [getattr(DispatchKey, name) for name in dir(DispatchKey) if name.sta
 _WHOLE_LAYERS = ("aten::_transformer_encoder_layer_fwd",)
 
 
-@functools.cache
-def _autocast_passed_through(func: Any) -> DispatchKeySet:
-    """Where an op has an autocast rule, that rule has run and switched autocast off."""
-    return _key_set(key for key in _AUTOCAST if not func.has_kernel_for_dispatch_key(key))
+class _Facts(NamedTuple):
+    func: Any  # held, so that its id stays its own
+    is_own_layer: bool  # any other op may be a part of one whose autocast rule has run
+    autocast_passed_through: DispatchKeySet  # where there is a rule, it has switched autocast off
+    non_blocking_place: int | None
+
+
+_known: dict[int, _Facts] = {}  # by id, since an op is hashed in Python
+
+
+def _learn(func: Any) -> _Facts:
+    names = [argument.name for argument in func._schema.arguments]
+    facts = _known[id(func)] = _Facts(
+        func,
+        func.namespace != "aten" or func.name() in _WHOLE_LAYERS,
+        _key_set(key for key in _AUTOCAST if not func.has_kernel_for_dispatch_key(key)),
+        names.index("non_blocking") if "non_blocking" in names else None,
+    )
+    return facts
+
+
+def _off_for_the_caller() -> DispatchKeySet:
+    with torch.overrides.enable_reentrant_dispatch():
+        return torch._C._dispatch_tls_local_exclude_set()
 
 
 def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(func, torch._ops.HigherOrderOperator):  # dispatched in Python, with no key off
-        return func(*args, **kwargs)
+    if (facts := _known.get(id(func))) is None:
+        if isinstance(func, torch._ops.HigherOrderOperator):  # dispatched in Python, no key is off
+            return func(*args, **kwargs)
+        facts = _learn(func)
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
-    # Any other op may be a part of one whose autocast rule has run, and there is no telling.
-    if (
-        func.namespace != "aten"
-        or func.name() in _WHOLE_LAYERS
-        or torch.is_inference_mode_enabled()
-    ):
-        with torch.overrides.enable_reentrant_dispatch():
-            off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
-        excluded -= _autocast_passed_through(func) - off_for_the_caller
     included = torch._C._dispatch_tls_local_include_set()
+    if facts.is_own_layer or torch.is_inference_mode_enabled():
+        excluded -= facts.autocast_passed_through - _off_for_the_caller()
     if "device" in kwargs and _enters_a_graph(args, kwargs["device"]):
-        with torch.overrides.enable_reentrant_dispatch():
-            off_for_the_caller = torch._C._dispatch_tls_local_exclude_set()
-        excluded -= _FUNCTIONALIZE - off_for_the_caller - included
+        excluded -= _FUNCTIONALIZE - _off_for_the_caller() - included
     with torch._C._ForceDispatchKeyGuard(included, excluded):
         result = func(*args, **kwargs)
-    if (place := _non_blocking_place(func)) is not None:
-        _await_copy(place, args, kwargs, result)
+    if facts.non_blocking_place is not None:
+        _await_copy(facts.non_blocking_place, args, kwargs, result)
     return result
 
 
@@ -64,12 +77,6 @@ def _enters_a_graph(args: tuple[Any, ...], device: Any) -> bool:
     if not (isinstance(device, torch.device) and builds_graphs(device)):
         return False
     return all(leaf.is_cpu for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
-
-
-@functools.cache
-def _non_blocking_place(func: Any) -> int | None:
-    names = [argument.name for argument in func._schema.arguments]
-    return names.index("non_blocking") if "non_blocking" in names else None
 
 
 def _await_copy(place: int, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

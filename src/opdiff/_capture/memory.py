@@ -8,13 +8,14 @@ import numpy.typing as npt
 import torch
 from xxhash import xxh3_128_intdigest as _hash
 
-from opdiff._capture.sketching import SketchedViews
+from opdiff._capture.backlog import Backlog
+from opdiff._capture.sketching import BATCHED, OwedSketch, SketchedViews
 from opdiff._devices.backend import byte_array, host_bytes
-from opdiff._trace import schema
+from opdiff._trace import recipes, schema
 from opdiff._trace.model import span
 from opdiff._trace.patches import make_patch
 from opdiff._trace.schema import NONE, Bytes
-from opdiff._trace.sketches import Sketch, sketch_of
+from opdiff._trace.sketches import Sketch, hash_and_sketch, sketch_of
 from opdiff._trace.writer import Place, TraceWriter
 
 SMALL = _PAGE = 1 << 16
@@ -31,6 +32,8 @@ Seen = tuple[int, int, str | None]  # a value's row, its producer, and its label
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     size = tensor.element_size()
     start = int(tensor.storage_offset()) * size
+    if tensor.is_contiguous():
+        return start, start + tensor.numel() * size
     return start, start + span(tensor.size(), tensor.stride()) * size
 
 
@@ -60,7 +63,8 @@ class Memory:
     _patched_bytes = 0
     _sketched: SketchedViews | None = None
 
-    def __init__(self, serial: int, size: int, origin: Place | None) -> None:
+    def __init__(self, serial: int, size: int, origin: Place | None, backlog: Backlog) -> None:
+        self._backlog = backlog
         self.serial = serial
         self.size = size
         self.origin = origin
@@ -91,16 +95,43 @@ class Memory:
         self.digest = self._hash_whole(tensor)
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
+        if self.has_content:
+            self._pages, self._patched_bytes, self._sketched = None, 0, None
+        self.has_content, self.buffer = self.size > 0, NONE
+        if writer is None and self.size > SMALL and self._is_one_run_of_floats(tensor):
+            self.digest, sketch = hash_and_sketch(tensor)  # which is about to be asked for
+            self._sketched = SketchedViews()
+            self._sketched.runs[tensor.dtype, (0, self.size)] = sketch
+            self._sketched.is_covered = True
+            return
         data = self._read(tensor)
         if writer and self.writes_under_way:  # or it could change between hashing and writing
             data = bytes(data)
         self.digest = digest = _hash(data)
         if writer and self.size and self._unwritten is not False:
             digest = _hash(data := self.as_stored(0, np.frombuffer(data, np.uint8)).data)
-        if self.has_content:
-            self._pages, self._patched_bytes, self._sketched = None, 0, None
-        self.has_content = self.size > 0
-        self.buffer = writer.buffer(data, digest) if writer and self.size else NONE
+        if writer and self.size >= recipes.SMALLEST:
+            self.buffer = writer.large_buffer(np.frombuffer(data, np.uint8), digest, None)
+        elif writer and self.size:
+            self.buffer = writer.buffer(data, digest)
+
+    def _is_one_run_of_floats(self, tensor: torch.Tensor) -> bool:
+        is_plain = tensor.dtype == torch.float32 and tensor.is_cpu and not tensor.is_neg()
+        is_whole = tensor.nbytes == self.size and tensor.is_contiguous()
+        return is_plain and is_whole and self._unwritten is False
+
+    def sketch_small(self, data: Any, dtype: torch.dtype, value: int, writer: TraceWriter) -> None:
+        """As `sketch`, for a new value whose bytes, `data`, are all of the storage in order."""
+        views = self._sketched = SketchedViews()
+        owed = views.runs[dtype, (0, self.size)] = self._backlog.batches.add(
+            data, dtype, self.digest
+        )
+        views.is_covered = True
+        views.values.add(value)
+        self._add_sketch(owed, value, writer)
+
+    def has_sketched(self, value: int) -> bool:
+        return self._sketched is not None and value in self._sketched.values
 
     def as_stored(self, start: int, data: Bytes) -> Bytes:
         if self._unwritten is False:
@@ -202,12 +233,20 @@ class Memory:
         views.values.add(value)
         self._add_sketch(sketch, value, writer)
 
-    def _add_sketch(self, sketch: Sketch, value: int, writer: TraceWriter) -> None:
-        writer.sketch(value, sketch)
+    def _add_sketch(self, sketch: Sketch | OwedSketch, value: int, writer: TraceWriter) -> None:
+        if not isinstance(sketch, OwedSketch):
+            writer.sketch(value, sketch)
+        elif sketch.sketch is None:
+            sketch.values.append(value)
+        else:
+            writer.sketch(value, sketch.sketch)
 
-    def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Sketch:
-        is_hashed = is_whole and tensor.is_cpu and self._pages is None
-        return sketch_of(tensor, self.digest if is_hashed else None)
+    def _sketch_of(self, tensor: torch.Tensor, *, is_whole: bool) -> Sketch | OwedSketch:
+        if not (is_whole and tensor.is_cpu and self._pages is None):
+            return sketch_of(tensor)
+        if self.size <= SMALL and tensor.dtype in BATCHED:
+            return self._backlog.batches.add(self._read(tensor), tensor.dtype, self.digest)
+        return sketch_of(tensor, self.digest)
 
     def mark_written(self, tensor: torch.Tensor | None, chosen: Mask | None = None) -> None:
         """The tensor's elements, or the chosen ones, are now initialised. None is the storage."""

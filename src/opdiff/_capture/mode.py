@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from opdiff._capture.signatures import Signature, signature_of
 from opdiff._trace.sketches import unobserved
 
 ORDINARY = object()
+_ONLY_PLAIN = (torch.Tensor,), (torch.nn.Parameter,)
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_mode_of, _has_function_mode = torch._C._get_dispatch_mode, torch._C._is_torch_function_mode_enabled
 
 
 class QuietMode(TorchDispatchMode):
@@ -42,6 +44,11 @@ class QuietMode(TorchDispatchMode):
 
 
 class RecordingMode(QuietMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's wrapper for that costs a tenth of a small op's time. `hooks` tells Dynamo instead.
+        return False
+
     def __init__(self, recorder: Recorder, thread: int, scope: Scope | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
@@ -57,23 +64,23 @@ class RecordingMode(QuietMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if is_tracing() or (signature := signature_of(func)) is None:
+        if _mode_of(_FAKE) is not None or (signature := signature_of(func)) is None:
             return func(*args, **kwargs)
         recorder, distributed = self.recorder, self.recorder.distributed
+        if types and types in _ONLY_PLAIN:  # `detach` names a tensor's class even then
+            types = ()
         if recorder.is_open and (types or distributed.is_in_use or signature.kind == "collective"):
             result = distributed.dispatch(self, func, signature, types, args, kwargs)
             if result is not ORDINARY:
                 return result
-        if (
-            types
-            or recorder.mirrors.exist
-            or recorder.intervenes
-            or self.made is not None
-            or _leaves_the_host(args, kwargs)
-        ):
+        if types or recorder.mirrors.exist or recorder.intervenes or self.made is not None:
+            return self._dispatch_with_care(func, signature, args, kwargs)
+        if recorder.is_filtered and not self.scope and recorder.leaves_out(signature):
+            return run_kernel(func, args, kwargs)
+        if _leaves_the_host(args, kwargs):
             return self._dispatch_with_care(func, signature, args, kwargs)
         is_quick = signature.is_ordinary and recorder.takes_short_cuts and not self.scope
-        if is_quick and not torch._C._is_torch_function_mode_enabled():
+        if is_quick and not _has_function_mode():
             call, result = recorder.run_ordinary(func, signature, args, kwargs, self.thread)
         else:
             call = recorder.begin(signature, kwargs, self.thread, self.scope, args)
@@ -133,17 +140,24 @@ class RecordingMode(QuietMode):
         return result
 
 
-def _leaves_the_host(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _leaves_the_host(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
     for item in args:
-        first = item[0] if type(item) is list and item else item
-        if isinstance(first, torch.Tensor) and not first.is_cpu:
+        if isinstance(item, torch.Tensor):
+            if not item.is_cpu:
+                return True
+        elif (
+            type(item) is list and item and type(item[0]) is not int and _leaves_the_host(item, {})
+        ):
             return True
-    return "device" in kwargs and getattr(kwargs["device"], "type", "cpu") != "cpu"
+    if not kwargs:
+        return False
+    is_elsewhere = getattr(kwargs.get("device"), "type", "cpu") != "cpu"
+    return is_elsewhere or _leaves_the_host(kwargs.values(), {})
 
 
 def is_tracing() -> bool:
     """Whether ops are running on fake tensors, to build a graph rather than to compute."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None
+    return _mode_of(_FAKE) is not None
 
 
 def _modes() -> list[Any]:

@@ -194,7 +194,7 @@ class PackedValues(Values):
         """A new version. It has the storage number of `before`, if it has its size."""
         known, size = found.known, found.stand_in.nbytes
         serial = before.serial if before and before.size == size else next(self._serials)
-        memory = known.memory = Memory(serial, size, None)
+        memory = known.memory = Memory(serial, size, None, self._backlog)
         memory.writer, known.geometry = writer, found.geometry
         if is_garbage:
             memory.allocate(found.stand_in)

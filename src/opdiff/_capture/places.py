@@ -1,6 +1,6 @@
 """Decides where an op belongs: its step, phase, module and source line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +92,7 @@ class Places:
         index: int,
         name: str,
         inputs: list[torch.Tensor],
-        written: list[int],
+        written: Sequence[int],
     ) -> None:
         """Make the op with this index the forward op of the autograd nodes that it made."""
         if not written and self._forward_sites.has_nothing_to_claim():

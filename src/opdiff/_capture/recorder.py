@@ -54,7 +54,8 @@ class Recorder:
         self.graph_calls = 0
         self.expects_graphs = False
         self.intervenes = False
-        self.takes_short_cuts = False
+        self.takes_short_cuts = True
+        self.is_filtered = chosen != Filter()
         self.correction: Correction | None = None
         self.synced: SyncedRandomness | None = None
         self.follower: Follower | None = None
@@ -66,7 +67,7 @@ class Recorder:
         self._forms = Forms(writer)
         self._values = PackedValues(writer, storing)
         self._places = Places(writer, self.modules)
-        self._sieve = Sieve(chosen, self._places.steps) if chosen != Filter() else None
+        self._sieve = Sieve(chosen, self._places.steps) if self.is_filtered else None
         self._last_place: dict[int, Place] = {}
         self._kernels: set[str] = set()
         self._environment: dict[str, Any] = {}
@@ -90,8 +91,7 @@ class Recorder:
     ) -> Call | None:
         """None for an op that gets no record. Neither this nor `finish` uses `_bookkeeping`,
         which would take a tenth of their time."""
-        if self._sieve and scope is None and self._sieve.rules_out_step():
-            self._leave_out(signature)
+        if scope is None and self.leaves_out(signature):
             return None
         with self._lock, torch._C.DisableTorchFunction():
             try:
@@ -113,38 +113,59 @@ class Recorder:
     ) -> tuple[Call | None, Any]:
         """`begin`, the kernel and mostly `finish` too, by the shortest way, for an ordinary op.
 
-        Returns the call if it has yet to be finished, and the result.
+        Its tensors are on the CPU. Returns the call if it has yet to be finished, and the result.
         """
-        values, call = self._values, None
+        values, inputs = self._values, None
+        where: Any
         with self._lock:
             try:
-                if self.is_open:
-                    where = self._places.locate(thread, None)
-                    place = self._last_place[thread] = where.place
+                if self.is_open and (where := self._locate(signature, thread, None)):
+                    place = where.place
                     form, tensors = self._forms.of(signature, args, kwargs)
-                    if (inputs := values.read_familiar(tensors)) is None:
-                        inputs = [values.read(t, place, signature.views) for t in tensors]
                     if signature.multiplies:
                         self._note_switches(signature, tensors)
-                    call = Call(signature, where, form, tensors, inputs)
+                    if (familiar := values.read_familiar(tensors)) is None:
+                        inputs = [values.read(t, place, signature.views) for t in tensors]
+                    else:
+                        inputs = familiar
             except BaseException as error:
                 self._stop(error)
+        if inputs is None:
+            return None, run_kernel(func, args, kwargs)
         try:
-            is_plain = call and signature.is_self_contained and not values.has_complex
-            result = func(*args, **kwargs) if is_plain else run_kernel(func, args, kwargs)
+            is_plain = signature.is_self_contained and not values.has_complex
+            result = func._op(*args, **kwargs) if is_plain else run_kernel(func, args, kwargs)
         except BaseException:
-            self.finish(call, None, raised=True)
+            self.finish(Call(signature, where, form, tensors, inputs), None, raised=True)
             raise
-        if call is None or signature.views or type(result) is not torch.Tensor:
-            return call, result
         with self._lock:
             try:
-                if not self.is_open or (serial := values.output_fresh(result, place)) is None:
-                    return call, result
-                self._write(call, self._forms.one_tensor, [serial], False)
+                if type(result) is not torch.Tensor or not self.is_open:
+                    serial = None
+                elif not signature.views:
+                    serial = values.output_fresh(result, place, signature.name, args)
+                else:
+                    serial = values.output(result, place, False, True) if familiar else None
+                if serial is None:
+                    return Call(signature, where, form, tensors, inputs), result
+                outcome, writer = self._forms.one_tensor, self._writer
+                if where.leaf is not None or where.ends_step or self._storing.zoom:
+                    call = Call(signature, where, form, tensors, inputs)
+                    self._write(call, outcome, [serial], False)
+                    return None, result
+                self._places.claim_nodes(where, writer.op_count, signature.name, tensors, ())
+                if writer.op(form.identity, place, form.arguments, outcome, inputs, [serial]):
+                    self._mind_the_limit()
             except BaseException as error:
                 self._stop(error)
         return None, result
+
+    def leaves_out(self, signature: Signature) -> bool:
+        """Whether a filter rules out the whole step, and has now counted this op."""
+        if self._sieve is None or not self._sieve.rules_out_step():
+            return False
+        self._leave_out(signature)
+        return True
 
     def admits_graph(self) -> bool:
         """A call of a compiled graph is recorded whole, if its step is."""
@@ -276,6 +297,9 @@ class Recorder:
             self.note("kernel", {"key": key, "source": source})
         return key
 
+    def anchored(self) -> contextlib.AbstractContextManager[None]:
+        return self._places.stacks.anchored()
+
     def stack_at(self, frame: FrameType | None) -> Stack:
         with self._bookkeeping():
             return self._places.stacks.at(frame)
@@ -337,14 +361,9 @@ class Recorder:
         thread: int,
         scope: Scope | None,
     ) -> Call | None:
-        if not self._environment:
-            self._note_environment()
-            self.takes_short_cuts = self._sieve is None
-        where = self._places.locate(thread, scope)
-        if self._sieve and scope is None and not self._admits(self._sieve, signature, where):
-            self._leave_out(signature)
+        if (where := self._locate(signature, thread, scope)) is None:
             return None
-        place = self._last_place[thread] = where.place
+        place = where.place
         form, tensors = self._forms.of(signature, args, kwargs)
         read, views, chosen = self._values.read, signature.views, None
         if signature.scatters:
@@ -359,6 +378,17 @@ class Recorder:
         if signature.multiplies:
             self._note_switches(signature, tensors)
         return call
+
+    def _locate(self, signature: Signature, thread: int, scope: Scope | None) -> Whereabouts | None:
+        """None for an op that the filter leaves out."""
+        if not self._environment:
+            self._note_environment()
+        where = self._places.locate(thread, scope)
+        if self._sieve and scope is None and not self._admits(self._sieve, signature, where):
+            self._leave_out(signature)
+            return None
+        self._last_place[thread] = where.place
+        return where
 
     def _note_switches(self, signature: Signature, tensors: list[torch.Tensor]) -> None:
         switches = switched_on(signature.name, tensors)

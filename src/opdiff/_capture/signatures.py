@@ -1,6 +1,5 @@
 """What the recorder needs to know about an op before it runs, worked out once per overload."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +44,17 @@ class Signature:
         return self.writes
 
 
-@functools.cache
+_known: dict[int, tuple[Signature | None, Any]] = {}  # by id, since an op is hashed in Python
+
+
 def signature_of(func: Any) -> Signature | None:
     """None for an op that is not worth a record."""
+    if (found := _known.get(id(func))) is None:
+        found = _known[id(func)] = _describe(func), func
+    return found[0]
+
+
+def _describe(func: Any) -> Signature | None:
     if isinstance(func, torch._ops.HigherOrderOperator):
         return Signature(f"higher_order.{func.name()}")
     if func.namespace in tables.UNRECORDED_NAMESPACES:

@@ -1,11 +1,13 @@
 """Captures the Python stack of an op, and what that stack says about the phase of training."""
 
+import contextlib
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -25,6 +27,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _AROUND_THE_MODE = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # after a graph break
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CHECKPOINT = "torch/utils/checkpoint.py", "checkpoint"
 _MODULE_CALL = "torch/nn/modules/module.py", "_call_impl"
 
@@ -65,6 +68,7 @@ class Stacks:
         self._writer = writer
         self._excerpts = Excerpts(writer)
         self._folder = Path.cwd().resolve()
+        self._anchors: set[FrameType] = set()
         self._known: dict[tuple[int, ...], Stack] = {}
         self._frames: dict[int, list[Frame]] = {}
         self._distinct: dict[Frame, Frame] = {}  # stacks share their frames, to save memory
@@ -72,13 +76,28 @@ class Stacks:
         self._code_in_use: dict[int, Any] = {}  # held, so that no id in a key is reused
         self._files: dict[tuple[str, Path | None], tuple[str, str | None]] = {}
 
+    @contextlib.contextmanager
+    def anchored(self) -> Iterator[None]:
+        """A running function's callers stand still, so one that is running now stands for them."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if not frame.f_code.co_flags & _RESUMABLE:
+                self._anchors.add(frame)
+            frame = frame.f_back
+        try:
+            yield
+        finally:
+            self._anchors.clear()  # they hold the program's variables
+
     def current(self) -> Stack:
         key: list[int] = []
-        add = key.append
-        frame: FrameType | None = sys._getframe(3)  # the nearer ones are the recorder's
+        anchors = self._anchors
+        frame: FrameType | None = sys._getframe(4)  # the nearer ones are the recorder's
         while frame is not None:
-            add(id(frame.f_code))
-            add(frame.f_lasti)
+            if frame in anchors:
+                key += id(frame), frame.f_lasti
+                break
+            key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
         if (stack := self._known.get(whole := tuple(key))) is None:
             stack = self._known[whole] = self.at(sys._getframe(1))

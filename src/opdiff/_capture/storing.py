@@ -49,7 +49,7 @@ class Storing:
         self.level = level
         self._writer, self._folder, self.zoom = writer, path.absolute().parent, zoom
         self._position = 0
-        self._keeps_all = level == "full" or (zoom is not None and 0 in zoom)
+        self.keeps_all = level == "full" or (zoom is not None and 0 in zoom)
         free = self._free_space()
         self._sharers = max(own.world_size, 1) if (own := current_rank()) else 1
         self._reserve = free / 20
@@ -61,17 +61,17 @@ class Storing:
         """Whether a storage of this size, which is about to be recorded, is to be stored."""
         if size <= LARGEST_WHOLE:
             return True
-        if self._keeps_all:
+        if self.keeps_all:
             self._room -= size  # at worst, since equal contents are stored once
             if self._room < 0:
                 self._room = _FOR_TENSORS * self._limit - self._writer.size - size
             if self._room < 0:
                 self._fall_back()
-        return self._keeps_all
+        return self.keeps_all
 
     def count_op(self) -> None:
         self._position += 1
-        self._keeps_all = self.zoom is not None and self._position in self.zoom
+        self.keeps_all = self.zoom is not None and self._position in self.zoom
 
     def is_exhausted(self) -> bool:
         """Whether there is no room even for sketches. Ask after each block."""
@@ -89,7 +89,7 @@ class Storing:
         return f"its size limit of {shown_size(self._limit)}"
 
     def _fall_back(self) -> None:
-        self.level, self._keeps_all, self.zoom = "sketch", False, None
+        self.level, self.keeps_all, self.zoom = "sketch", False, None
         self._writer.allow_sketches()
         text = (
             f"A trace came near {self.limit} at op {self._writer.op_count:,}, and holds only "

@@ -11,13 +11,15 @@ import torch
 from xxhash import xxh3_128_intdigest
 
 from opdiff._capture.accelerated import DeviceMemory
+from opdiff._capture.arithmetic import arithmetic_of
 from opdiff._capture.backlog import Backlog
 from opdiff._capture.memory import SMALL, Geometry, Mask, Memory, Span, byte_range
 from opdiff._capture.scatters import chosen_by, reads_what_it_writes
+from opdiff._capture.sketching import BATCHED
 from opdiff._capture.skipping import skip_reason, without_elements
 from opdiff._capture.storing import Storing
-from opdiff._devices.backend import byte_array, describe_device
-from opdiff._trace import Layout, schema
+from opdiff._devices.backend import byte_array, describe_device, host_bytes
+from opdiff._trace import Layout, recipes, schema
 from opdiff._trace.model import span
 from opdiff._trace.schema import CHANGED_OUTSIDE, FROM_FILTERED_OPS, NONE, OPAQUE_WRITE
 from opdiff._trace.writer import Place, TraceWriter
@@ -37,11 +39,21 @@ class Held(Protocol):
 class _Entry(weakref.ref[torch.UntypedStorage]):
     """What is known of a live storage, whose Python object lives exactly as long as it does."""
 
-    __slots__ = "device", "key", "label", "memory"
+    __slots__ = "_address", "_bytes", "device", "key", "label", "memory"
     device: str  # the one that this is a host copy from, if any
     key: int
     label: str
     memory: Memory | None
+    _address: tuple[int, int] | None
+    _bytes: Any
+
+    def bytes_at(self, address: int, size: int) -> Any:
+        """Making the window takes longer than hashing a small tensor through it."""
+        if self._address != (address, size):
+            if not address:
+                raise RuntimeError("the storage has no memory")
+            self._address, self._bytes = (address, size), byte_array(size).from_address(address)
+        return self._bytes
 
 
 _Sight = tuple[_Entry, int, Geometry]  # a tensor's storage, that one's size, and its place there
@@ -79,7 +91,8 @@ class Values(abc.ABC):
         self._forget = lambda entry: entries.pop(entry.key, None)
         self._serials = itertools.count()
         self._layouts: dict[tuple[Any, ...], int] = {}
-        self._host_layouts: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+        # A layout's number, its span, and whether it is contiguous.
+        self._host_layouts: dict[tuple[Any, ...], tuple[int, int, bool]] = {}
         self._backlog = Backlog(writer)
         self._checked_uses: dict[tuple[Any, ...], int] = {}  # and the last step of each
         self._sites_with_changes: set[int] = set()
@@ -149,25 +162,26 @@ class Values(abc.ABC):
         return serial
 
     def read_familiar(self, tensors: list[torch.Tensor]) -> list[int] | None:
-        """As `read`, but quicker, if all are small, on the CPU, and just as they were last seen."""
-        serials = []
+        """As `read`, but quicker, if all are small, and just as they were last seen.
+
+        They must be on the CPU: another device's storage may not even be asked for its address.
+        """
+        serials, entries, layouts = [], self._entries, self._host_layouts
         try:
             for tensor in tensors:
-                if not tensor.is_cpu:
-                    return None
                 storage = tensor.untyped_storage()
-                entry = self._entries[id(storage)]
+                entry = entries[id(storage)]
                 memory: Any = entry.memory
-                layout = self._host_layouts[
-                    tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-                ]
+                layout = layouts[tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()]
                 serial, _, label = memory.values[layout[0], tensor.storage_offset()]
                 if not (
                     label == entry.label
-                    and memory.buffer != NONE
                     and memory.size == storage.nbytes() <= SMALL
-                    and type(memory) is Memory
-                    and xxh3_128_intdigest(byte_array(memory.size).from_address(storage.data_ptr()))
+                    and (
+                        memory.buffer != NONE
+                        or (memory.has_sketched(serial) and not self._storing.keeps_all)
+                    )
+                    and xxh3_128_intdigest(entry.bytes_at(storage.data_ptr(), memory.size))
                     == memory.digest
                 ):
                     return None
@@ -176,30 +190,42 @@ class Values(abc.ABC):
             return None
         return serials
 
-    def output_fresh(self, tensor: torch.Tensor, place: Place) -> int | None:
-        """As `output`, but quicker, for new memory on the CPU in a familiar layout."""
+    def output_fresh(
+        self, tensor: torch.Tensor, place: Place, name: str, args: tuple[Any, ...]
+    ) -> int | None:
+        """As `output`, but quicker, for new memory on the CPU, from the op `name` with `args`."""
         if not tensor.is_cpu:
             return None
         try:
             storage = tensor.untyped_storage()
             offset: Any = tensor.storage_offset()
-            layout, reach, item = self._host_layouts[
-                tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-            ]
-            size, address = storage.nbytes(), storage.data_ptr()
+            dtype, size, address = tensor.dtype, storage.nbytes(), storage.data_ptr()
+            key = dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+            if key not in self._host_layouts and not skip_reason(tensor):
+                self._layout(tensor, "")
+            layout, reach, is_run = self._host_layouts[key]
         except (KeyError, RuntimeError):
             return None
-        is_new = address and id(storage) not in self._entries
-        if not (is_new and 0 < (offset + reach) * item <= size and self._storing.keeps(size)):
+        end = (offset + reach) * dtype.itemsize
+        if not (address and id(storage) not in self._entries and 0 < end <= size):
             return None
-        writer, data = self._writer, byte_array(size).from_address(address)
-        memory = self._new_entry(storage).memory = Memory(next(self._serials), size, place)
-        memory.digest = digest = xxh3_128_intdigest(data)
-        memory.buffer = buffer = writer.buffer(data, digest)
+        is_kept = self._storing.keeps(size)
+        if not (is_kept or (is_run and end == size <= SMALL and not offset and dtype in BATCHED)):
+            return None
+        writer, entry = self._writer, self._new_entry(storage)
+        memory = entry.memory = Memory(next(self._serials), size, place, self._backlog)
+        memory.digest = digest = xxh3_128_intdigest(data := entry.bytes_at(address, size))
+        if size >= recipes.SMALLEST:
+            guess = arithmetic_of(name, args, tensor)
+            memory.buffer = writer.large_buffer(host_bytes(tensor, 0, size), digest, guess)
+        elif is_kept:
+            memory.buffer = writer.buffer(data, digest)
         memory.writer = index = writer.op_count
         memory.has_content = True
-        serial = writer.value(layout, offset, buffer, memory.serial, index, index, 0, 0)
+        serial = writer.value(layout, offset, memory.buffer, memory.serial, index, index, 0, 0)
         memory.values[layout, offset] = serial, index, ""
+        if not is_kept:
+            memory.sketch_small(data, dtype, serial, writer)
         return serial
 
     def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
@@ -247,7 +273,7 @@ class Values(abc.ABC):
     ) -> list[PendingWrite]:
         by_storage = defaultdict(list)
         for tensor in written:
-            if not skip_reason(tensor):
+            if not self._is_skipped(tensor):
                 by_storage[tensor.untyped_storage()._cdata].append(tensor)
         pending = []
         for tensors in by_storage.values():
@@ -266,7 +292,7 @@ class Values(abc.ABC):
         tensor = write.tensors[0]
         if write.memory:
             write.memory.writes_under_way -= 1
-        if skip_reason(tensor):
+        if self._is_skipped(tensor):
             return
         memory = self._entry(tensor).memory
         before = write.before if memory is write.memory and write.stayed_in_range() else None
@@ -409,11 +435,10 @@ class Values(abc.ABC):
         if type(tensor) in _PLAIN and tensor.is_cpu:
             try:
                 storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-                layout, reach, item = self._host_layouts[
-                    tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-                ]
-                size = storage.nbytes()
-                if storage.data_ptr() and (offset + reach) * item <= size:
+                dtype, size = tensor.dtype, storage.nbytes()
+                key = dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+                layout, reach, _ = self._host_layouts[key]
+                if storage.data_ptr() and (offset + reach) * dtype.itemsize <= size:
                     entry = self._entries.get(id(storage)) or self._new_entry(storage)
                     if not entry.device:
                         return entry, size, (layout, offset)  # type: ignore[return-value]
@@ -423,6 +448,10 @@ class Values(abc.ABC):
             return reason
         return self._entry(tensor), tensor.untyped_storage().nbytes(), self._geometry(tensor)
 
+    def _is_skipped(self, tensor: torch.Tensor) -> bool:
+        """As `skip_reason`, but quicker. It may note the tensor's layout in the trace."""
+        return isinstance(self._sight(tensor), str)
+
     def _entry(self, tensor: torch.Tensor) -> _Entry:
         storage = tensor.untyped_storage()
         return self._entries.get(id(storage)) or self._new_entry(storage)
@@ -430,6 +459,7 @@ class Values(abc.ABC):
     def _new_entry(self, storage: torch.UntypedStorage) -> _Entry:
         entry = self._entries[id(storage)] = _Entry(storage, self._forget)
         entry.key, entry.label, entry.memory, entry.device = id(storage), "", None, ""
+        entry._address = None
         return entry
 
     def _keeper(self, memory: Memory) -> TraceWriter | None:
@@ -439,7 +469,7 @@ class Values(abc.ABC):
         self, tensor: torch.Tensor, origin: Place | None, like: Memory | None = None
     ) -> Memory:
         known = next(self._serials), tensor.untyped_storage().nbytes(), origin
-        memory = Memory(*known) if tensor.is_cpu else DeviceMemory(*known, self._backlog)
+        memory = (Memory if tensor.is_cpu else DeviceMemory)(*known, self._backlog)
         if like:
             memory.mark_as(like)
         self._entry(tensor).memory = memory
@@ -477,20 +507,23 @@ class Values(abc.ABC):
         return seen[0]
 
     def _geometry(self, tensor: torch.Tensor) -> Geometry:
+        return self._layout(tensor, self._entry(tensor).device), int(tensor.storage_offset())
+
+    def _layout(self, tensor: torch.Tensor, origin: str) -> int:
         dtype, shape, strides = tensor.dtype, tensor.size(), tensor.stride()
-        device = (origin := self._entry(tensor).device) or tensor.device
+        device = origin or tensor.device
         flags = tensor.is_conj(), tensor.is_neg()
         if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
             layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
             number = self._layouts[key] = self._writer.layout(layout)
             self.has_complex |= dtype.is_complex
-            if tensor.is_cpu and not origin:
-                reach = span(shape, strides)
-                self._host_layouts[(dtype, shape, strides, *flags)] = number, reach, dtype.itemsize
+            if tensor.is_cpu and not (origin or dtype.is_complex):
+                facts = number, span(shape, strides), tensor.is_contiguous() and not flags[1]
+                self._host_layouts[dtype, shape, strides, flags[1]] = facts
             if not isinstance(device, str) and device not in self._devices:
                 self._devices.add(device)
                 self._writer.note("environment", {f"device {device}": describe_device(device)})
-        return number, int(tensor.storage_offset())
+        return number
 
     def _skip(self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False) -> int:
         return self._missing(without_elements(tensor, reason), producer, wrote)

@@ -80,11 +80,14 @@ class Golden:
             raise OpdiffError(
                 f"{self.path} has been checked already. Make a new check for a block."
             )
-        if not self._setting.update and (problem := self._unusable()):
+        problem = self._unusable()
+        if problem and not self._setting.update:
             raise self._failure(problem)
+        # Holding a run to a golden takes its tensors, and so does cutting modules out of it.
+        level = self._options.level if problem and not self._options.modules else "full"
         self._folder = Path.cwd().resolve()
         self._scratch = tempfile.TemporaryDirectory(prefix="opdiff-")
-        self._recording = Recording(Path(self._scratch.name, "run.h5"), overwrite=False)
+        self._recording = Recording(Path(self._scratch.name, "run.h5"), False, level=level)
         try:
             self._recording.__enter__()
         except BaseException:

@@ -114,7 +114,7 @@ class Columns:
             left, right = self.values[mine.serials], other.values[theirs.serials]
             a, b = self._buffers_of(left), other._buffers_of(right)
             is_equal = (a["hash_high"] == b["hash_high"]) & (a["hash_low"] == b["hash_low"])
-            is_whole = (a["base"] == NONE) & (b["base"] == NONE) & (a["stored"] > 0)
+            is_whole = (a["base"] <= NONE) & (b["base"] <= NONE) & (a["stored"] > 0)
             same[mine.owners[~(is_equal & is_whole & (left["offset"] == right["offset"]))]] = False
         return same
 

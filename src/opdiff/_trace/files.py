@@ -18,8 +18,10 @@ from opdiff._trace.schema import (
     KINDS,
     NONE,
     PHASES,
+    RECIPE,
     ROLES,
     STATES,
+    TABLES,
     Table,
     Tables,
 )
@@ -50,6 +52,8 @@ def load_tables(path: Path, file: io.FileIO) -> tuple[Tables, int]:
     """The checked tables, and the position of the heap in the file."""
     try:
         tables, heap_start = _read(path, file)
+        if RECIPE in tables["buffers"]["base"] and not len(tables.get("sketches", ())):
+            tables = {name: tables[name] for name in TABLES}  # a full trace, in format 3
         _check_references(tables)
         check_tables(tables, max(os.fstat(file.fileno()).st_size - heap_start, 0))
     except ForeignFile:
@@ -110,7 +114,7 @@ def _check_references(tables: Tables) -> None:
     within("stacks", "caller", NONE, np.arange(count["stacks"]))
     within("stacks", "frame", 0, count["frames"])
     within("buffers", "id", 0, count["buffers"] + count["values"])
-    within("buffers", "base", NONE, buffers["id"])
+    within("buffers", "base", RECIPE, buffers["id"])
     within("buffers", "size start stored", 0, 1 << 60)
     within("values", "layout label", 0, count["strings"])
     within("values", "offset", 0, 1 << 60)

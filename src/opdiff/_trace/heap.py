@@ -13,12 +13,13 @@ import numpy as np
 import xxhash
 
 from opdiff._errors import TraceError
+from opdiff._trace import recipes
 from opdiff._trace.cores import across_cores
 from opdiff._trace.files import damaged
 from opdiff._trace.log import read_at, read_each
 from opdiff._trace.mapping import MappedFile
 from opdiff._trace.patches import apply_patch
-from opdiff._trace.schema import NONE, Bytes, Table
+from opdiff._trace.schema import NONE, RECIPE, Bytes, Table
 
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = range(4, 4096)  # at least an op's worth, however large they are
@@ -52,15 +53,18 @@ class Heap:
         if self._row(buffer) == NONE:
             return None
         _, _, base, _, _, high, low = self._buffers[self._row(buffer)].item()
-        return (high, low) if base == NONE else None
+        return (high, low) if base in (NONE, RECIPE) else None
 
     def read(self, buffer: int) -> Bytes:
         """The buffer's bytes. They are shared between callers, who must not change them."""
         with self._lock:
-            if buffer not in self._cache:
-                self._remember(buffer, self._assemble(buffer))
-            self._cache.move_to_end(buffer)
-            return self._cache[buffer]
+            return self._read(buffer, 0)
+
+    def _read(self, buffer: int, depth: int) -> Bytes:
+        if buffer not in self._cache:
+            self._remember(buffer, self._assemble(buffer, depth))
+        self._cache.move_to_end(buffer)
+        return self._cache[buffer]
 
     def gather(self, buffers: Table) -> Bytes | None:
         """Small buffers of one size, as the rows of an array. None if any is patched or absent."""
@@ -94,7 +98,12 @@ class Heap:
         """Check the bytes that no one has read yet."""
         with self._lock:
             rows = np.flatnonzero(self._buffers["stored"] > 0) if share is None else share
-            across_cores(self._verify_neighbours, self._split(rows[~self._verified[rows]], _CHUNK))
+            rows = rows[~self._verified[rows]]
+            is_made = self._buffers["base"][rows] == RECIPE
+            for start, stored in self._buffers[rows[is_made]][["start", "stored"]].tolist():
+                with self._refusing():
+                    recipes.recipe_in(self._read_range(start, stored))
+            across_cores(self._verify_neighbours, self._split(rows[~is_made], _CHUNK))
             self._require_whole()
 
     def trust(self, share: Table) -> None:
@@ -134,21 +143,43 @@ class Heap:
     def _row(self, buffer: int) -> int:
         return int(self._rows[buffer]) if 0 <= buffer < len(self._rows) else NONE
 
-    def _assemble(self, buffer: int) -> Bytes:
+    def _assemble(self, buffer: int, depth: int) -> Bytes:
         chain = []
-        while buffer != NONE and buffer not in self._cache:
+        while buffer > NONE and buffer not in self._cache:
             if not self.holds(buffer):
                 raise damaged(self._path, f"buffer {buffer} is missing")
             chain.append(self._row(buffer))
             buffer = int(self._buffers["base"][chain[-1]])
-        data = self._read_stored(chain.pop()) if buffer == NONE else self._cache[buffer]
+        if buffer == RECIPE:
+            data = self._make(chain.pop(), depth)
+        else:
+            data = self._read_stored(chain.pop()) if buffer == NONE else self._cache[buffer]
         data = data.copy() if chain else data  # a mapping is shared with other readers
         for row in reversed(chain):
-            try:
+            with self._refusing():
                 apply_patch(data, self._read_stored(row))
-            except ValueError as error:
-                raise damaged(self._path, error) from None
         return data
+
+    def _make(self, row: int, depth: int) -> Bytes:
+        own, size, _, start, stored, _, _ = self._buffers[row].item()
+
+        def operand(buffer: int) -> Bytes:
+            if not (0 <= buffer < own and depth < recipes.DEEPEST):
+                raise ValueError("a recipe needs a later buffer, or too many other recipes")
+            return self._read(buffer, depth + 1)
+
+        with self._refusing():
+            data = recipes.follow(self._read_range(start, stored), size, operand)
+        if not self._verified[row]:
+            self._check(row, xxhash.xxh3_128_intdigest(data.data))
+        return data
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise damaged(self._path, error) from None
 
     def _read_stored(self, row: int) -> Bytes:
         _, _, _, start, stored, _, _ = self._buffers[row].item()

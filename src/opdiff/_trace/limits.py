@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opdiff._trace.model import Layout, span
-from opdiff._trace.schema import NONE, Table, Tables
+from opdiff._trace.schema import NONE, RECIPE, Table, Tables
 
 MOST_ROWS = (1 << 31) - 1  # of any table but the bytes of `text`
 MOST_INFLATION = 100
@@ -76,16 +76,25 @@ def _check_buffers(buffers: Table, heap_size: int) -> None:
     is_stored, is_whole = buffers["stored"] > 0, buffers["base"] == NONE
     sizes = np.zeros(buffers["id"].max(initial=0) + 1, "i8")
     sizes[buffers["id"]] = np.where(is_stored, buffers["size"], 0)
-    held = np.where(is_whole, buffers["stored"], sizes[buffers["base"]])
-    if np.any(is_stored & (buffers["size"] != held)):
+    is_made = buffers["base"] == RECIPE
+    if np.any(is_made & (buffers["size"] > largest_recipe(int(buffers["stored"].max(initial=0))))):
+        raise PastLimit("a recipe makes a buffer that is larger than any that is stored")
+    held = np.where(is_whole, buffers["stored"], sizes[buffers["base"].clip(0)])
+    if np.any(is_stored & ~is_made & (buffers["size"] != held)):
         raise ValueError("a buffer's size is not that of its bytes")
+
+
+def largest_recipe(largest_stored: int) -> int:
+    """In bytes, of what it makes."""
+    return max(FREE_EXPANSION, largest_stored)
 
 
 def largest_expansion(tables: Tables, *, is_written: bool) -> int:
     """The gradient of a sum is one number, expanded to the size of some tensor that is stored."""
     free = FREE_EXPANSION_OF_A_RESULT if is_written else FREE_EXPANSION
     free = FREE_EXPANSION_IN_SKETCHES if "sketches" in tables else free
-    return max(free, int(tables["buffers"]["stored"].max(initial=0)))
+    buffers = tables["buffers"]
+    return max(free, int(buffers["size"][buffers["stored"] > 0].max(initial=0)))
 
 
 def is_overexpanded(layout: Layout, largest: int, *, is_written: bool) -> bool:

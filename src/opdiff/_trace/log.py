@@ -20,7 +20,7 @@ LOG_HEADER = struct.Struct("<16sI")
 LOG_MAGIC = b"opdiff-trace-log"
 _BLOCK_HEADER = struct.Struct("<8sQQQ32x")  # magic, tensor bytes, row bytes, hash of the rows
 _BLOCK_MAGIC = b"opdiffBK"
-_SKETCH_BLOCK_MAGIC = b"opdiffB2"  # in format 2, although its log began in format 1
+_LATER_MAGICS = {2: b"opdiffB2", 3: b"opdiffB3"}  # in a log that began in an earlier format
 _ALIGNMENT = 64
 _BUFFER_SIZE = 1 << 20
 
@@ -122,7 +122,7 @@ class Log:
         rows = b"".join([_counts(self.version).pack(*counts), *map(self.rows.__getitem__, types)])
         rows_start = self.end + _BLOCK_HEADER.size + self.payload_size
         write_at(self.file, rows_start, rows)
-        magic = _BLOCK_MAGIC if self.version == self.first_version else _SKETCH_BLOCK_MAGIC
+        magic = _BLOCK_MAGIC if self.version == self.first_version else _LATER_MAGICS[self.version]
         digest = xxhash.xxh3_64_intdigest(rows)
         write_at(
             self.file, self.end, _BLOCK_HEADER.pack(magic, self.payload_size, len(rows), digest)
@@ -168,7 +168,7 @@ def logged_rows(file: io.FileIO, version: int) -> Iterator[tuple[str, memoryview
 
 def _row_sections(file: io.FileIO, version: int) -> Iterator[tuple[int, memoryview]]:
     file_size = os.fstat(file.fileno()).st_size
-    versions = {_BLOCK_MAGIC: version, _SKETCH_BLOCK_MAGIC: 2}
+    versions = {_BLOCK_MAGIC: version} | {magic: later for later, magic in _LATER_MAGICS.items()}
     position = HEAP_START
     is_torn = False
     while position + _BLOCK_HEADER.size <= file_size:

@@ -88,15 +88,21 @@ def host_blocks(flat: Tensor, working: torch.dtype) -> Iterator[Numbers]:
     return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
-def project_on_host(pieces: Iterator[Numbers], count: int) -> Numbers:
-    """In numpy, which no autocast or reduced-precision setting of torch's can reach."""
+def project_on_host(pieces: Iterator[Numbers], count: int, hasher: Any = None) -> Numbers:
+    """In numpy, which no autocast or reduced-precision setting of torch's can reach.
+
+    `hasher` is fed the pieces, so that memory is read once for both.
+    """
+    hasher = hasher or (xxhash.xxh3_64() if count > _LIKELY_CACHED else None)
+    if count < WIDTH and not hasher:
+        return np.asarray(project_each(next(pieces)[None])[0])
     columns, row = np.zeros((WEIGHTINGS, WIDTH)), 0
     with np.errstate(all="ignore"):
         for piece in pieces:
             weights = _row_weights(_capacity(count // WIDTH), piece.dtype)[row:]
             rows = len(piece) // WIDTH
-            if count > _LIKELY_CACHED:  # BLAS reads across rows, which memory serves at half speed
-                xxhash.xxh3_64_intdigest(piece.data)
+            if hasher:  # BLAS reads across rows, which memory serves at half speed
+                hasher.update(piece.data)
             matrix = piece[: rows * WIDTH].reshape(rows, WIDTH)
             if whole := rows - rows % _RUN:
                 runs = weights[:whole].reshape(-1, _RUN, WEIGHTINGS).transpose(0, 2, 1)
@@ -109,6 +115,29 @@ def project_on_host(pieces: Iterator[Numbers], count: int) -> Numbers:
         used = min(count, WIDTH)
         found: Numbers = columns[:, None, :used] @ _column_weights(columns.dtype)[:, :used]
     return found.reshape(LENGTH)
+
+
+@functools.cache
+def _first_row_weights() -> Numbers:
+    """For a tensor of one row, the two weightings fold into one."""
+    wide = np.dtype("f8")
+    both = _row_weights(_capacity(0), wide)[0, :, None, None] * _column_weights(wide)
+    return np.asarray(both.transpose(1, 0, 2).reshape(WIDTH, LENGTH))
+
+
+def project_each(tensors: Numbers) -> Numbers:
+    """Of many small tensors of one size, each flattened to a row."""
+    number, count = tensors.shape
+    rows, tail = divmod(count, WIDTH)
+    weights = _row_weights(_capacity(rows), tensors.dtype)
+    with np.errstate(all="ignore"):
+        if not rows:
+            return np.asarray(tensors.astype("f8") @ _first_row_weights()[:count])
+        columns = weights[:rows].T @ tensors[:, : rows * WIDTH].reshape(number, rows, WIDTH)
+        columns = columns.astype("f8")
+        columns[:, :, :tail] += weights[rows, :, None] * tensors[:, None, rows * WIDTH :]
+        found = columns.transpose(1, 0, 2) @ _column_weights(columns.dtype)
+    return np.asarray(found.transpose(1, 0, 2).reshape(number, LENGTH))
 
 
 @functools.lru_cache(32)

@@ -10,7 +10,7 @@ import numpy.typing as npt
 FORMAT_NAME = b"opdiff-trace"
 # A full trace needs nothing that format 2 added, and stays readable by earlier releases.
 VERSION_OF_LEVEL = {"full": 1, "sketch": 2}
-FORMAT_VERSION = 2
+FORMAT_VERSION = VERSION_WITH_RECIPES = 3
 HEAP_START = 4096
 
 Table = npt.NDArray[Any]
@@ -18,6 +18,7 @@ Tables = dict[str, Table]
 Bytes = npt.NDArray[np.uint8]
 
 NONE = -1
+RECIPE = -2  # as a buffer's base
 KINDS = ("op", "opaque", "collective", "compiled")
 PHASES = ("forward", "backward", "optimizer")
 ROLES = ("user", "package", "library")

@@ -20,6 +20,7 @@ from opdiff._trace.projection import (
     checksum,
     host_array,
     host_blocks,
+    project_each,
     project_on_device,
     project_on_host,
 )
@@ -35,7 +36,6 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SOFT_MASK, _BESIDE_MASKS, _MASKED_SHARE = -9e3, 1e3, 0.01
 _ORDINARY_RMS = 1e-30, 100.0  # well inside the sizes at which masks or underflow could matter
 _LONE_FLOAT16_MASK = 8e3  # the least that one adds to an estimated norm
-_LARGEST_TRIED = 1 << 20  # elements, which are projected twice if they are not ordinary
 _LACKING = (RuntimeError, TypeError, NotImplementedError)
 
 
@@ -86,8 +86,6 @@ def unobserved() -> Iterator[None]:
 
 def sketch_of(tensor: Tensor, digest: int | None = None) -> Sketch:
     """`digest` is the XXH3-128 hash of the elements, where the caller already has it."""
-    if digest and tensor.dtype == torch.float32 and (found := _plain_sketch(tensor, digest)):
-        return found
     with unobserved():
         if not tensor.is_cpu and can_sketch(tensor.device):
             with contextlib.suppress(*_LACKING):  # a device may lack an op for just this dtype
@@ -95,15 +93,35 @@ def sketch_of(tensor: Tensor, digest: int | None = None) -> Sketch:
         return _sketch(_flat(tensor.detach().cpu()), digest, on_host=True)
 
 
-def _plain_sketch(tensor: Tensor, digest: int) -> Sketch | None:
-    """Without a torch op, which would take longer than the projection of a small tensor."""
-    count = tensor.numel()
-    if count > _LARGEST_TRIED or not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
-        return None
-    projection = project_on_host(host_blocks(tensor, torch.float32), count)
-    if not _ORDINARY_RMS[0] < estimated_length(projection) / math.sqrt(count) < _ORDINARY_RMS[1]:
-        return None
-    return Sketch(projection.astype(np.float32), digest % (1 << 64), XXH3, Specials())
+def hash_and_sketch(tensor: Tensor) -> tuple[int, Sketch]:
+    """Of a contiguous float32 tensor on the CPU, in one pass. The hash is the whole XXH3-128."""
+    hasher, count = xxhash.xxh3_128(), tensor.numel()
+    projection = project_on_host(host_blocks(tensor, torch.float32), count, hasher)
+    digest = hasher.intdigest()
+    if _ORDINARY_RMS[0] < estimated_length(projection) / math.sqrt(count) < _ORDINARY_RMS[1]:
+        return digest, Sketch(projection.astype(np.float32), digest % (1 << 64), XXH3, Specials())
+    with unobserved():
+        return digest, _finished(_flat(tensor), projection, digest % (1 << 64), XXH3, True)
+
+
+def sketches_of_rows(data: bytearray, dtype: torch.dtype, digests: list[int]) -> Iterator[Sketch]:
+    """Of small float tensors of one size, end to end in `data`, whose XXH3-128 hashes are known."""
+    with unobserved():
+        flats = torch.frombuffer(data, dtype=dtype).view(len(digests), -1)
+        projections = project_each(flats.to(_working(flats)).numpy())
+    with np.errstate(all="ignore"):
+        lengths = np.linalg.norm(projections, axis=1) / GAIN
+        stored = projections if dtype == torch.float64 else projections.astype(np.float32)
+    rms, none = lengths / math.sqrt(flats.shape[1]), Specials()
+    is_plain = ((_ORDINARY_RMS[0] < rms) & (rms < _ORDINARY_RMS[1])) | ~projections.any(axis=1)
+    is_plain &= (lengths <= _LONE_FLOAT16_MASK) | (dtype != torch.float16)
+    for at, (plain, digest) in enumerate(zip(is_plain.tolist(), digests, strict=True)):
+        if plain:
+            yield Sketch(stored[at], digest % (1 << 64), XXH3, none)
+            continue
+        with unobserved():
+            sketch = _finished(flats[at], projections[at], digest % (1 << 64), XXH3, True)
+        yield sketch
 
 
 def sketches_of(tensors: Sequence[Tensor]) -> list[Sketch]:

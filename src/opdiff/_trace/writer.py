@@ -12,10 +12,22 @@ import numpy as np
 import xxhash
 
 from opdiff._errors import OpdiffError
+from opdiff._trace import recipes
 from opdiff._trace.hdf5 import seal
+from opdiff._trace.limits import largest_recipe
 from opdiff._trace.log import Log
 from opdiff._trace.model import Frame, Layout
-from opdiff._trace.schema import LEAF, NONE, ROLES, TABLES, VERSION_OF_LEVEL, Bytes, packer
+from opdiff._trace.schema import (
+    LEAF,
+    NONE,
+    RECIPE,
+    ROLES,
+    TABLES,
+    VERSION_OF_LEVEL,
+    VERSION_WITH_RECIPES,
+    Bytes,
+    packer,
+)
 from opdiff._trace.sketches import Sketch
 
 _STRING, _FRAME, _STACK, _BUFFER, _VALUE = map(
@@ -91,6 +103,8 @@ class TraceWriter:
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[tuple[int, int], int] = {}
         self._buffers: dict[int, int] = {}
+        self._depths: dict[int, int] = {}  # of recipes
+        self._largest_stored = 0
         self._projections: dict[int, int] = {}
         self._projection_words = 0
         self.string("")
@@ -108,8 +122,8 @@ class TraceWriter:
         self._block_ops = min(ops, _BLOCK_OPS)
 
     def allow_sketches(self) -> None:
-        """A full trace is in format 2 from here on."""
-        self._log.version = VERSION_OF_LEVEL["sketch"]
+        """A full trace has the tables of format 2 from here on."""
+        self._log.version = max(self._log.version, VERSION_OF_LEVEL["sketch"])
 
     def string(self, text: str) -> int:
         if (number := self._strings.get(text)) is None:
@@ -168,6 +182,33 @@ class TraceWriter:
             number = self._buffers[digest] = self._store(data, digest, len(data), NONE)
         return number
 
+    def large_buffer(self, data: Bytes, digest: int, guess: recipes.Arithmetic | None) -> int:
+        """As `buffer`, but a recipe is stored instead wherever one gives the same bytes."""
+        if (number := self._buffers.get(digest)) is not None:
+            return number
+        found = guess and self._proven(guess, digest)
+        if not found and len(data) <= largest_recipe(self._largest_stored):
+            found = (packed, 1) if (packed := recipes.without_zeros(data)) else None
+        if not found:
+            return self.buffer(data, digest)
+        self._log.version = VERSION_WITH_RECIPES
+        number = self._buffers[digest] = self._store(found[0], digest, len(data), RECIPE)
+        self._depths[number] = found[1]
+        return number
+
+    def _proven(self, guess: recipes.Arithmetic, digest: int) -> tuple[bytes, int] | None:
+        """The recipe, and its depth."""
+        if (hashes := guess.operands_if_it_gives(digest)) is None:
+            return None
+        left, right = map(self._buffers.get, hashes)
+        if right is None and len(guess.right) == guess.width:  # a Python number
+            right = self.buffer(guess.right, hashes[1])
+        if left is None or right is None:
+            return None
+        depth = 1 + max(self._depths.get(left, 0), self._depths.get(right, 0))
+        recipe = recipes.Recipe(guess.operation, guess.width, left, right)
+        return (recipe.packed(), depth) if depth <= recipes.DEEPEST else None
+
     def patched_buffer(self, base: int, size: int, patch: Bytes) -> int:
         digest = xxhash.xxh3_128_intdigest(patch.data)
         if (number := self._buffers.get(key := (base + 1) << 128 | digest)) is None:
@@ -177,6 +218,8 @@ class TraceWriter:
     def _store(self, data: Any, digest: int, size: int, base: int) -> int:
         number, start = self._buffer_count, self._log.add_bytes(data)
         self._buffer_count += 1
+        if size > self._largest_stored and base == NONE:
+            self._largest_stored = size
         self._rows["buffers"] += _BUFFER(
             number, size, base, start, len(data), digest >> 64, digest & _LOW_HALF
         )
@@ -229,10 +272,9 @@ class TraceWriter:
     ) -> bool:
         """Append an op. `identity` is its name, overload and kind. Returns if it ended a block."""
         rows, first, count = self._rows, self._operand_count, len(inputs) + len(outputs)
-        rows["ops"] += _OP(
-            *identity, flags, *place, arguments, outcome, first, len(inputs), len(outputs), rng
-        )
-        rows["operands"] += _operands(count)(*inputs, *outputs)
+        rest = arguments, outcome, first, len(inputs), len(outputs), rng
+        rows["ops"] += _OP(*(identity + (flags,) + place + rest))  # noqa: RUF005
+        rows["operands"] += _operands(count)(*(inputs + outputs))
         self._operand_count += count
         self.op_count += 1
         is_due = (
@@ -265,6 +307,8 @@ class TraceWriter:
             return
         self._log.flush()
         self._block_start = self.op_count
+        if len(self._buffers) > _MOST_REMEMBERED:
+            self._depths.clear()
         for known in (self._buffers, self._projections, self._json, self._leaf_names):
             if len(known) > _MOST_REMEMBERED:
                 known.clear()
