@@ -45,6 +45,12 @@ def columns(x):
     return out[:, ::2]
 
 
+def half_written(x):
+    out = torch.empty(16, x.shape[1])
+    out[:8] = x
+    return out
+
+
 def twice(x):
     out = torch.empty(16, x.shape[1])
     out[:3], out[3:8] = x[:3], x[3:]
@@ -75,6 +81,8 @@ FILLS = {
     "gaps": lambda x: torch.empty_strided(x.shape, (2 * x.shape[1], 1)).copy_(x),
     "resize": lambda x: x.clone().resize_(16, x.shape[1])[:8],
     "twice": twice,
+    "cloned": lambda x: half_written(x).clone()[:8],
+    "rearranged": lambda x: half_written(x).T.contiguous().T[:8],
     "after an error": after_an_error,
 }
 
@@ -191,7 +199,7 @@ def test_other_garbage_on_each_side_is_no_difference(how, level):
     assert_match(opdiff.compare(*sides))
 
 
-@pytest.mark.parametrize("how", ["slice", "index_copy", "resize"])
+@pytest.mark.parametrize("how", ["slice", "index_copy", "resize", "cloned"])
 def test_garbage_that_reaches_a_result_is_still_a_finding(how):
     def program():
         return FILLS[how](data(4)).as_strided((16, 4), (4, 1)).sum(0)
@@ -212,3 +220,13 @@ def test_compiled_code_that_fills_part_of_a_cache(backend, inductor):
     compiled = record("compiled.h5", program, torch.compile(step, backend=backend))
     assert not holds_the_marker(Path(compiled).read_bytes())
     assert_match(opdiff.compare(record("eager.h5", program, step), compiled))
+
+
+def test_a_cast_of_a_half_written_tensor_is_compared_where_it_was_written():
+    def program(x):
+        opdiff.result("copy", half_written(x).double())
+
+    sides = [record(f"{n}.h5", program, data(4), garbage=n) for n in (MARKER, 5.0)]
+    assert struct.pack("<d", MARKER) not in Path(sides[0]).read_bytes()
+    assert_match(opdiff.compare(*sides))
+    assert opdiff.compare(sides[0], record("other.h5", program, -data(4))).verdict == "diverged"

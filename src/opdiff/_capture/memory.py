@@ -284,6 +284,9 @@ class Memory:
             return schema.INITIALISED
         return schema.UNINITIALISED if under.all() else schema.PARTLY_UNINITIALISED
 
+    def written_in(self, tensor: torch.Tensor) -> Mask:
+        return np.asarray(~self._unwritten_under(tensor).any(axis=-1))
+
     def _unwritten_bytes(self) -> Mask:
         if isinstance(self._unwritten, bool):
             self._unwritten = np.full(self.size, self._unwritten)

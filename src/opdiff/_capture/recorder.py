@@ -36,6 +36,7 @@ from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_L
 from opdiff._trace.schema import FOLLOWED
 from opdiff._trace.writer import Place, TraceWriter
 
+_COPIES = ("aten.clone", "aten._to_copy", "aten.contiguous", "aten.to")
 _UNFUSED = (
     "On {}, reading each op's result made that op run alone. Nothing was fused, so a fault or a "
     "rounding that only fusion brings about is not in this trace"
@@ -140,7 +141,8 @@ class Recorder:
             raise
         with self._lock:
             try:
-                if type(result) is not torch.Tensor or not self.is_open:
+                has_gaps = signature.name in _COPIES and values.unfinished(tensors[0])
+                if type(result) is not torch.Tensor or not self.is_open or has_gaps:
                     serial = None
                 elif not signature.views:
                     serial = values.output_fresh(result, place, signature.name, args)
@@ -423,6 +425,8 @@ class Recorder:
             call.inputs = [values.read(tensor, place) for tensor in call.tensors]
         for write in call.pending:
             values.commit(write, place, raised)
+        if signature.name in _COPIES and len(tensors) == len(call.tensors) == 1:
+            values.inherit_gaps(tensors[0], call.tensors[0], place)
         outputs = values.outputs_beside_packed(call, tensors) if values.has_packed else None
         if outputs is None:
             outputs = [values.output(tensor, place, allocates, views) for tensor in tensors]

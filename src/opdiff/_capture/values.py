@@ -331,6 +331,18 @@ class Values(abc.ABC):
                 memory.store(tensor, self._writer if self._storing.keeps(size) else None)
         return self._value(tensor, entry, geometry, index, not (views or allocates))
 
+    def inherit_gaps(self, copy: torch.Tensor, source: torch.Tensor, place: Place) -> None:
+        """A new copy of a partly written tensor has the same gaps. Call before `output`."""
+        known = self.unfinished(source)
+        if not known or known.state_of(source) != schema.PARTLY_UNINITIALISED or skip_reason(copy):
+            return
+        if self._entry(copy).memory is None:
+            memory = self._adopt(copy, place)
+            memory.writer = self._writer.op_count
+            memory.allocate(copy)
+            memory.mark_written(copy, known.written_in(source))
+            memory.store(copy, self._keeper(memory))
+
     def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         """Let a copy of a whole storage, which has just been read, count as that storage."""
         known, entry = self._entry(original), self._entry(copy)
