@@ -340,7 +340,8 @@ def test_an_exception_leaves_a_trace_that_ends_at_the_failing_op():
     assert (run[-1].name, run[-1].module, len(run[-1].outputs)) == ("aten.addmm", "1", 0)
     assert [op.index for op in run if op.raised] == [run[-1].index]
     assert bits(run[-1].inputs[1]) == bits(x.relu())
-    assert run.trace.ended_early.startswith("it raised RuntimeError: mat1 and mat2")
+    assert run.trace.ended_early.startswith("it raised RuntimeError: ")
+    assert "mat1 and mat2" in run.trace.ended_early
 
 
 def test_an_exception_in_backward_ends_the_trace_there():

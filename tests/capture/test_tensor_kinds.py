@@ -174,6 +174,8 @@ def forward_mode():
 
 
 def torchscript(convert):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), torch.randn(2, 3)
     converted = convert(model, x)
     for _ in range(3):  # the optimised graph takes over after the first calls
@@ -226,7 +228,7 @@ PROGRAMS = {
     "functionalized": (functionalized, set()),
     "forward_mode": (forward_mode, {"tensor without data"}),
     "scripted": (lambda: torchscript(lambda model, _: torch.jit.script(model)), set()),
-    "traced": (lambda: torchscript(torch.jit.trace), set()),
+    "traced": (lambda: torchscript(lambda *given: torch.jit.trace(*given)), set()),
     "lazy": (lazy, set()),
     "parametrized": (parametrized, set()),
     "copied_and_saved": (copied_and_saved, set()),
