@@ -7,7 +7,7 @@ import torch
 import torch._inductor.config
 from compiled_support import against_eager
 from recording_support import all_bits, recorded
-from support import assert_match, line_of, trace_of
+from support import assert_match, line_of, needs_torch, trace_of
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -264,6 +264,7 @@ class Counting:
         return run
 
 
+@needs_torch("2.9", "each recording compiles again")
 def test_a_warm_function_is_seen_and_is_still_warm_afterwards():
     backend, x = Counting(), torch.randn(2, 8)
     compiled = torch.compile(Block(), backend=backend, fullgraph=True)
@@ -297,6 +298,7 @@ def test_ops_in_a_graph_have_the_module_and_line_of_eager(how):
     assert any(place[3].endswith(f":{line_of(Block, 'gelu')}") for place in compiled[0])
 
 
+@needs_torch("2.10", "an op cannot declare an effect")
 def test_a_graph_with_an_effect_runs_once_and_is_no_match():
     calls = []
 

@@ -151,6 +151,8 @@ class Distributed:
             self._own.unwrapping = None
             return NotImplemented
         self._begin_use()
+        if signature.name == "aten.detach":  # in torch 2.7, dispatching it again never ends
+            return NotImplemented
         first, self._own.unwrapping = self.recorder.next_index, func
         try:
             with pushed(mode):
