@@ -81,13 +81,24 @@ def _demand(op: Op, name: str, kernel: Any, room: int) -> float:
         return int(op.arguments["num_weights"]) * shapes[0][-1]
     if name in _SIZED_BY_ELEMENTS and (counted := _counted(op, *_SIZED_BY_ELEMENTS[name])):
         return counted
-    if _loose_bound(op) <= room:
+    if _loose_bound(op) <= room or (name == "aten.convolution" and _convolved(op) <= room):
         return 0
     return max((tensor.numel() for tensor in _on_meta(op, kernel)), default=0)
 
 
 def _broadcast(shapes: Any) -> int:
     return math.prod(map(max, zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))
+
+
+def _convolved(op: Op) -> float:
+    """The elements of a plain convolution's result."""
+    (images,), (filters,) = op.values_of("input"), op.values_of("weight")
+    if op.arguments["transposed"] or (rank := len(filters.shape) - 2) != len(images.shape) - 2:
+        return math.inf
+    given = ((op.arguments[name] * rank)[:rank] for name in ("dilation", "padding", "stride"))
+    axes = zip(images.shape[2:], filters.shape[2:], *given, strict=True)
+    sizes = (abs((n + 2 * pad - gap * (k - 1) - 1) // step + 1) for n, k, gap, pad, step in axes)
+    return float(images.shape[0] * filters.shape[0] * math.prod(sizes))
 
 
 def _counted(op: Op, argument: str, reduce: Any) -> float:
