@@ -117,8 +117,20 @@ def ddp(model, setting):
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if setting.has("sum_hook"):
         model.register_comm_hook(None, _summing_hook)
+    return _compiled(model, setting)
+
+
+def _compiled(model, setting):
+    """If `miscompiled`, rank 1 alone scales a result by 1.01."""
+    if not setting.has("compiled"):
+        return model
     backend = "inductor" if setting.has("inductor") else "aot_eager"
-    return torch.compile(model, backend=backend) if setting.has("compiled") else model
+    if setting.has("miscompiled") and own_rank() == 1:
+        from compiled_support import scaling
+
+        op = aten.gelu_backward if setting.has("backward") else aten.gelu
+        backend = scaling(op.default, 1.01)
+    return torch.compile(model, backend=backend)
 
 
 def _summing_hook(_state, bucket):
@@ -136,7 +148,7 @@ def fsdp(model, setting, mesh=None):
         model.block = checkpoint_wrapper(model.block)
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
     fully_shard(model.block, mesh=mesh, **options)
-    return fully_shard(model, mesh=mesh, **options)
+    return _compiled(fully_shard(model, mesh=mesh, **options), setting)
 
 
 def tp(model, setting, mesh=None):
@@ -146,7 +158,7 @@ def tp(model, setting, mesh=None):
     plan |= {name: parallel.RowwiseParallel() for name in ("mix", "down")}
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
     parallel.parallelize_module(model.block, mesh, plan)
-    return torch.compile(model, backend="aot_eager") if setting.has("compiled") else model
+    return _compiled(model, setting)
 
 
 def fsdp_and_tp(model, setting):
@@ -177,6 +189,8 @@ def _optimizer(parameters, setting):
 
 def training(style, setting, fault):
     """Returns the part to record, which returns what the program computed."""
+    if setting.has("compiled"):
+        torch.compiler.reset()
     torch.manual_seed(0)
     dtype = getattr(torch, setting.dtype)
     model = (Branches() if setting.has("branches") else Model()).to(dtype)

@@ -1,5 +1,6 @@
 """One rank of a job that records many scenarios, each to a folder of its name."""
 
+import contextlib
 import datetime
 import json
 import sys
@@ -10,11 +11,16 @@ import torch.distributed as dist
 from distributed_programs import Setting, prepared
 
 import opdiff
+from opdiff._capture.distributed import agreeing
 
 
-def record(name, program, level="full", is_rerun=False, filters=None, **setting):
+def record(name, program, level="full", is_rerun=False, filters=None, is_alone=False, **setting):
     run, fault = prepared(program, Setting(**setting))
-    with fault, opdiff.record(name, level, overwrite=True, **filters or {}):
+    recording = opdiff.record(name, level, overwrite=True, **filters or {})
+    if is_alone:
+        agreeing.PATIENCE = datetime.timedelta(seconds=1)
+        recording = contextlib.nullcontext() if dist.get_rank() else recording
+    with fault, recording:
         recorded = run()
     if is_rerun:
         plain = prepared(program, Setting(**setting))[0]()

@@ -328,3 +328,20 @@ def test_a_kernel_that_uses_tf32_is_a_fault_only_while_that_is_off(mode):
     finally:
         matmul.fp32_precision = before
     assert report.verdict == ("match" if mode == "tf32" else "diverged")
+
+
+@pytest.mark.parametrize("is_chain", [True, False])
+def test_each_independent_fault_in_one_call_is_a_finding(is_chain):
+    def edit(graph):
+        for op in (aten.tanh.default, aten.sin.default):
+            for node in graph.find_nodes(op="call_function", target=op):
+                scale_after(graph, node, 1.01)
+
+    def model(x):
+        h = (x @ x).tanh()
+        g = (h @ x).exp()
+        return g, (g if is_chain else x).sin().cumsum(0)
+
+    report = against_eager(lambda compile: compile(model)(torch.randn(8, 8) / 2), editing(edit))
+    found = [(finding.op, finding.cause) for finding in report.findings]
+    assert found == [("aten.tanh", "compiler"), ("aten.sin", "compiler")]

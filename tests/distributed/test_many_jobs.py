@@ -54,7 +54,6 @@ def many(tmp_path_factory):
         "ddp-compiled": {"variant": "branches compiled", "steps": 3},
         "ddp-inside": {"variant": "branches compiled_inside", "steps": 3},
         "ddp-inductor": {"variant": "branches compiled inductor", "steps": 3},
-        "tp-compiled": {"variant": "adam compiled"},
         "pipeline-anyone": {"variant": "anyone"},
         "pipeline-anyonefault": {"variant": "anyone", "fault": "softplus"},
     }
@@ -129,10 +128,6 @@ def test_a_tolerance_against_a_single_process(many):
 def test_compiled_ddp_rebuilds_other_buckets_and_matches(many, name):
     report = opdiff.compare(many / "ddp-eager", many / name)
     assert_match(report)
-
-
-def test_a_compiled_graph_of_dtensors_is_inconclusive(many):
-    assert opdiff.compare(many / "tp", many / "tp-compiled").verdict == "inconclusive"
 
 
 def test_a_receive_from_any_source(many):

@@ -174,3 +174,9 @@ def test_a_damaged_byte_is_found_in_a_batch(alphas):
     paths[1].write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
     with pytest.raises(opdiff.TraceError, match="fail their checksum"):
         opdiff.compare(*paths)
+
+
+def test_an_op_that_vmap_has_no_rule_for_prints_nothing(capfd):
+    rows = [torch.randn(5) for _ in range(9)]
+    assert_match(opdiff.check(trace_of(lambda: [row.lerp_(rows[0].cos(), 0.3) for row in rows])))
+    assert not capfd.readouterr().err

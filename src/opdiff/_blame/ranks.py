@@ -110,6 +110,8 @@ def _stands_alone(finding: Finding, op: Op) -> bool:
     """Whether it would be a fault whatever the op had been given."""
     if finding.cause == "kernel":
         return op.kind == "collective" or not has_non_finite_input(op)
+    if finding.cause == "compiler" and op.kind == "collective":  # it shows what a peer sent
+        return False
     is_weight = finding.cause == "input" and bool(finding.details.get("tensor"))
     return is_weight or finding.cause in ("argument", "compiler", "random")
 

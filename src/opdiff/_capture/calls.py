@@ -64,6 +64,9 @@ class Distribution(Protocol):
     def makes_gradient(self, call: Call) -> bool:
         """Whether an op in a leaf's node gives that leaf's gradient."""
 
+    def may_repeat_collectives(self) -> bool:
+        """Whether all ranks are at this point too, and will."""
+
     def label_again(self, module: torch.nn.Module) -> None:
         """Names the parameters that a running module has now."""
 

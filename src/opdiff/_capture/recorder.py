@@ -56,7 +56,7 @@ class Recorder:
         self.expects_graphs = False
         self.intervenes = False
         self.takes_short_cuts = True
-        self.is_filtered = chosen != Filter()
+        self.is_filtered, self.spares_ranks = chosen != Filter(), chosen.ranks is not None
         self.correction: Correction | None = None
         self.synced: SyncedRandomness | None = None
         self.follower: Follower | None = None

@@ -57,7 +57,12 @@ class Stack(NamedTuple):
 
         if not own:
             return {at: out.expand(self.size, *out.shape) for at, out in one(()).items()}
-        found: Outputs = torch.vmap(one)(list(own.values()))
+        # Where it loops over an op, torch would print a warning that Python cannot filter.
+        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+        try:
+            found: Outputs = torch.vmap(one)(list(own.values()))
+        finally:
+            torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
         return found
 
 

@@ -84,9 +84,8 @@ def check_trace(
                 row, UNINITIALISED * any(v.numel for v in trace[indices[row]].output_values)
             )
         compiled = CompiledJudge(graph, ledger, Tolerance())
-        ledger.findings += filter(
-            None, [compiled.judge(trace[at]) for at in indices[~is_eager].tolist()]
-        )
+        for index in indices[~is_eager].tolist():
+            ledger.findings += compiled.judge(trace[index])
         compiled.finish()
     claims.right_kernels({"candidate": checks}, ledger)
     ledger.doubts += (

@@ -118,9 +118,9 @@ def results_of(
 
 def _first_finding(trace: Trace, symptom: Symptom) -> Finding | None:
     judge = CompiledJudge(Graph("candidate", trace), Ledger(), Tolerance())
-    findings = [judge.judge(op) for op in trace.named(GRAPH_OUTPUTS)]
+    findings = [each for op in trace.named(GRAPH_OUTPUTS) for each in judge.judge(op)]
     if symptom.kind == "aliasing":
         return judge.alias_before(None)
     # Cut out of a 16-bit model, any cast would look as if its rounding were wanted.
-    found = (each for each in findings if each and each.cause == "compiler")
+    found = (each for each in findings if each.cause == "compiler")
     return next((each for each in found if kind_of(each) == symptom.kind), None)

@@ -107,8 +107,8 @@ class Heap:
             self._require_whole()
 
     def trust(self, share: Table) -> None:
-        """Another process has checked these."""
-        self._verified[share] = True
+        """Another process has checked these. A recipe is checked only once it is followed."""
+        self._verified[share[self._buffers["base"][share] != RECIPE]] = True
 
     def _split(self, rows: Table, size: int) -> list[Table]:
         rows = rows[self._buffers["start"][rows].argsort(kind="stable")]

@@ -1,7 +1,7 @@
 """Fits the compiled calls of two traces into their comparison."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opdiff._blame.compiled.judge import CompiledJudge
 from opdiff._blame.compiled.sketched import SketchedGraphs, distance_from_eager
@@ -44,13 +44,13 @@ class CompiledCalls:
 
     def judge(self, ops: Mapping[Side, Op]) -> list[Finding]:
         """Given each row in turn. Those that hold a graph's outputs may have findings."""
-        found = []
+        found: list[Sequence[Finding | None]] = []
         for side, op in ops.items():
             self._reached[side] = op.index
             if op.name in (GRAPH_OUTPUTS, UNSEEN_GRAPH) and side in self._judges:
                 sketched = self._sketched.get(side) if op.name == GRAPH_OUTPUTS else None
-                found.append((sketched or self._judges[side]).judge(op))
-        findings = [finding for finding in found if finding]
+                found.append([sketched.judge(op)] if sketched else self._judges[side].judge(op))
+        findings = [finding for own in found for finding in own if finding]
         if findings and self._sketched and len(found) == 2:
             return self._what_is_new(ops, findings)
         return findings

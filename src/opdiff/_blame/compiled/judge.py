@@ -33,7 +33,7 @@ class CompiledJudge:
         self._keeps_float32 = False
         self._aliases: list[tuple[Pass, Alias]] = []
 
-    def judge(self, end: Op) -> Finding | None:
+    def judge(self, end: Op) -> list[Finding]:
         """Given the last record of a pass."""
         call = pass_ending_at(self._graph.trace, end)
         if end.name != GRAPH_OUTPUTS:
@@ -41,21 +41,21 @@ class CompiledJudge:
                 f"The {self._graph.side}'s compiled graph at {end.source} ({end.phase}) could not "
                 f"be looked into: {end.arguments.get('why')}"
             )
-            return None
+            return []
         inspection = self._inspection(call)
         if inspection is None:
             self._ledger.skipped["backward of a compiled graph that is off"] += 1
-            return None
+            return []
         if self._tolerance.is_given:
-            finding = self._past_tolerance(inspection, call)
+            found = [self._past_tolerance(inspection, call)]
         else:
-            finding = self._past_rounding(inspection, call)
+            found = self._past_rounding(inspection, call)
         self._count(inspection, call)
         if call.forward == call.begin.index:
             self._aliases += ((call, alias) for alias in changed_aliases(call))
-        if finding:
+        if any(found):
             self._inspections[call.forward] = None
-        return finding
+        return list(filter(None, found))
 
     def alias_before(self, index: int | None) -> Finding | None:
         """Changed aliasing that explains a difference at that op. With None, any that was seen."""
@@ -71,16 +71,20 @@ class CompiledJudge:
                 del self._inspections[next(iter(self._inspections))]
         return self._inspections[call.forward]
 
-    def _past_rounding(self, inspection: Inspection, call: Pass) -> Finding | None:
-        graph = self._graph
-        if fault := inspection.first_fault(call):
-            return self._draw_in(fault, call) or findings.wrong_value(graph, call, fault)
+    def _past_rounding(self, inspection: Inspection, call: Pass) -> list[Finding | None]:
+        graph, found = self._graph, list[Finding | None]()
+        for fault in inspection.faults(call):
+            if drawn := self._draw_in(fault, call):
+                return [*found, drawn]
+            found.append(findings.wrong_value(graph, call, fault))
+        if found:
+            return found
         if inspection.other_draw:
-            return findings.other_draw(graph, inspection.other_draw)
+            return [findings.other_draw(graph, inspection.other_draw)]
         is_forward = call.forward == call.begin.index
         if is_forward and (removed := removed_cast(inspection, call, call.outputs)):
-            return findings.lost_cast(graph, call, removed)
-        return findings.wrong_number(graph, call)
+            return [findings.lost_cast(graph, call, removed)]
+        return [findings.wrong_number(graph, call)]
 
     def _draw_in(self, fault: Fault, call: Pass) -> Finding | None:
         """From one state, another memory layout gives each element another random number."""

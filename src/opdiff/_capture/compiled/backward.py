@@ -14,9 +14,10 @@ from torch import Tensor
 
 from opdiff._capture import autograd
 from opdiff._capture.compiled.inductor import Listener
-from opdiff._capture.compiled.scopes import CallRecords, tensors_in
+from opdiff._capture.compiled.scopes import CallRecords, locals_in, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
 from opdiff._capture.mode import QuietMode, active_mode, muted, swap_for_this_node
+from opdiff._capture.wrappers import placements_of
 
 Edge = tuple[int, int]  # a node's sequence number, and which of its inputs
 Gradients = Sequence[Tensor | None]
@@ -163,6 +164,8 @@ class BackwardPass:
         arrived, self._from_outside, self._from_inside = self._from_outside, {}, set()
         if not self._obstacle and arrived.keys() - self._twin_at.keys():
             self._obstacle = "an output that is a view was written to afterwards"
+        self._obstacle = self._obstacle or self._records.collective_obstacle()
+        locals_in(gradients)  # a collective that delivers one is recorded as it is waited for
         self._mode = mode
         swap_for_this_node(None)
         self._records.begin(list(arrived.values()), forward=self._forward)
@@ -175,16 +178,17 @@ class BackwardPass:
         leaves = [leaf for leaf in self._leaves if leaf is not None]
         try:
             for gradient in ends.values():
-                records.recorder.stand_in(copies(gradient), gradient)
+                records.stand_in(copies(gradient), gradient)
             outputs, cotangents = [self._twin_at[e] for e in ends], copies(list(ends.values()))
             with without_effect(records.graph.devices):
                 with records.twin(is_forward=False):
                     found = torch.autograd.grad(
                         outputs, leaves, cotangents, retain_graph=True, allow_unused=True
                     )
+                    locals_in(found)
                 self._random_state = RandomState(records.graph.devices)
-        except Exception as error:  # the program itself never asked for this run
-            self._obstacle = f"run eagerly, it raised {type(error).__name__}: {error}"[:300]
+        except Exception as error:
+            self._obstacle = self._records.twin_failed(error)
             return ()
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             self._twin_at = {}  # which frees what the twin saved
@@ -198,6 +202,12 @@ class BackwardPass:
         self._records.stop_tapping(self._outer_listener)
         swap_for_this_node(self._mode)  # to record how autograd passes the gradients on
         with muted():
+            both = zip(twins, gradients, strict=False)
+            if any(
+                a is not None and b is not None and placements_of(a) != placements_of(b)
+                for a, b in both
+            ):
+                self._obstacle = "run eagerly, it places its gradients in another way"
             if self._obstacle:
                 inputs, results = tensors_in(cotangents), tensors_in(gradients)
                 self._records.end_unseen(inputs, results, [], self._obstacle)

@@ -14,10 +14,11 @@ from opdiff._capture.compiled.backward import BackwardPass, Entries
 from opdiff._capture.compiled.dynamo import Compiled
 from opdiff._capture.compiled.graphs import Graph
 from opdiff._capture.compiled.origins import run_graph
-from opdiff._capture.compiled.scopes import CallRecords, tensors_in
+from opdiff._capture.compiled.scopes import CallRecords, locals_in, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
 from opdiff._capture.mode import active_mode, is_tracing, muted
 from opdiff._capture.skipping import skip_reason
+from opdiff._capture.wrappers import arrived, placements_of
 from opdiff._devices.backend import host_bytes
 
 
@@ -30,11 +31,13 @@ class _Twin:
 
 
 def _storage(tensor: Tensor) -> int:
+    tensor = arrived(tensor)
     return id(tensor) if skip_reason(tensor) else int(tensor.untyped_storage()._cdata)
 
 
 def _fingerprint(tensor: Tensor) -> object:
     """Compiled code writes without the dispatcher, so only the bytes show that it did."""
+    tensor = arrived(tensor)
     size = 0 if skip_reason(tensor) else tensor.untyped_storage().nbytes()
     return size and xxhash.xxh3_128_intdigest(host_bytes(tensor, 0, size).data)
 
@@ -52,6 +55,7 @@ class CallRecorder:
     def call(self, graph: Graph, compiled: Compiled, arguments: Sequence[Any]) -> Any:
         mode = active_mode()
         assert mode is not None
+        locals_in(arguments)  # a collective that delivers one is recorded as it is waited for
         with muted():
             return _ForwardCall(CallRecords(mode, graph), arguments).run(compiled)
 
@@ -71,6 +75,7 @@ class _ForwardCall:
             dynamic=graph.is_dynamic,
             requires_grad=[t.requires_grad and torch.is_grad_enabled() for t in self._inputs],
         )
+        self._obstacle = self._obstacle or records.collective_obstacle()
         twin = None if self._obstacle else self._run_twin()
         entries = Entries(self._inputs)
         outer = records.start_tapping()
@@ -86,15 +91,15 @@ class _ForwardCall:
         devices = self._graph.devices | {tensor.device for tensor in self._inputs}
         try:
             for tensor in self._inputs:
-                self._records.recorder.stand_in(copies(tensor), tensor)
+                self._records.stand_in(copies(tensor), tensor)
             arguments = copies(self._arguments)
             state = {name: copies(tensor) for name, tensor in self._graph.state.items()}
             with without_effect(devices), _reparametrize_module(module, state):
                 with self._records.twin(is_forward=True):
-                    outputs = run_graph(module.forward, arguments)
+                    locals_in(outputs := run_graph(module.forward, arguments))
                 random_state = RandomState(devices)
-        except Exception as error:  # the program itself never asked for this run
-            self._obstacle = f"run eagerly, it raised {type(error).__name__}: {error}"[:300]
+        except Exception as error:
+            self._obstacle = self._records.twin_failed(error)
             return None
         inputs = [copies(tensor) for tensor in self._inputs]
         self._records.spare(tensors_in([inputs, outputs]))
@@ -133,5 +138,5 @@ class _ForwardCall:
         BackwardPass(self._records, entries, results, (leaves, twins)).attach()
 
 
-def _kinds(outputs: list[Any]) -> list[bool]:
-    return [isinstance(output, Tensor) for output in outputs]
+def _kinds(outputs: list[Any]) -> list[object]:
+    return [(isinstance(output, Tensor), placements_of(output)) for output in outputs]

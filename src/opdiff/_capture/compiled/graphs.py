@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from opdiff._capture.skipping import skip_reason
+from opdiff._capture.wrappers import local_of, placements_of
 from opdiff._ops import tables
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -59,18 +60,36 @@ def backend_name(backend: Any) -> str:
     return str(named or getattr(backend, "__name__", type(backend).__name__))
 
 
-def _has_effect(target: Any) -> bool:
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return target.name() in _EFFECTS
+def _overloads(target: Any) -> list[Any]:
     if isinstance(target, torch._ops.OpOverloadPacket):
-        return any(_has_effect(getattr(target, name)) for name in target.overloads())
-    if not isinstance(target, torch._ops.OpOverload):
-        return str(getattr(target, "__module__", "")).startswith("torch.distributed")
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] * isinstance(target, torch._ops.OpOverload)
+
+
+def _communicates(node: fx.Node) -> bool:
+    return (
+        str(getattr(node.target, "__module__", "")).startswith("torch.distributed")
+        or any(op.namespace in tables.COLLECTIVE_NAMESPACES for op in _overloads(node.target))
+        or any(placements_of(tensor) for tensor in example_tensors(node))
+    )
+
+
+def _describes_ranks(item: object) -> bool:
+    names = {kind.__name__ for kind in type(item).__mro__ if kind.__module__.startswith("torch.")}
+    return bool(names & {"DeviceMesh", "Placement", "ProcessGroup"})
+
+
+def _has_effect(target: Any) -> bool:
+    """One that no other rank can make up for by having it twice too."""
     from torch._higher_order_ops.effects import has_effects
 
-    if target.namespace in (*tables.COLLECTIVE_NAMESPACES, _STREAM_NAMESPACE):
-        return True
-    return target.namespace != "aten" and bool(has_effects(target))
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() in _EFFECTS
+    harmless = "aten", *tables.COLLECTIVE_NAMESPACES
+    return any(
+        op.namespace == _STREAM_NAMESPACE or (op.namespace not in harmless and has_effects(op))
+        for op in _overloads(target)
+    )
 
 
 @dataclass(eq=False)
@@ -89,6 +108,7 @@ class Graph:
         nodes = list(all_nodes(self.module))
         self.devices = {tensor.device for node in nodes for tensor in example_tensors(node)}
         self.is_dynamic = any(is_symbolic(node) for node in nodes if node.op == "placeholder")
+        self.communicates = any(map(_communicates, nodes))
         self._effect = next((node.target for node in nodes if _has_effect(node.target)), None)
 
     @functools.cached_property
@@ -112,8 +132,8 @@ class Graph:
             return f"{self._effect} has an effect, which must not happen twice"
         for item in arguments:
             if isinstance(item, Tensor):
-                if reason := skip_reason(item):
+                if reason := skip_reason(local_of(item)):
                     return f"an input is a {reason}"
-            elif not isinstance(item, int | float | None):
+            elif not (isinstance(item, int | float | None) or _describes_ranks(item)):
                 return f"an input is a {type(item).__name__}"
         return None

@@ -19,6 +19,9 @@ from opdiff._capture.modules import ModulePath
 from opdiff._capture.places import Position, Scope
 from opdiff._capture.signatures import signature_of
 from opdiff._capture.skipping import skip_reason
+from opdiff._capture.wrappers import arrived
+from opdiff._errors import OpdiffError
+from opdiff._ops.tables import COLLECTIVE_NAMESPACES
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS, UNSEEN_GRAPH
 from opdiff._trace.schema import NONE
 
@@ -94,12 +97,33 @@ class CallRecords:
 
     def _write(self, name: str, arguments: dict[str, Any], *outputs: list[Tensor]) -> int:
         scope = Scope(self.parent, lambda: None)
-        return self.recorder.add_compiled(name, self.thread, scope, arguments, *outputs)
+        return self.recorder.add_compiled(
+            name, self.thread, scope, arguments, *map(locals_in, outputs)
+        )
 
     def begin(self, inputs: Sequence[Any], **facts: Any) -> None:
         graph, self.parent = self.graph, NONE
         described = {"graph": graph.number, "backend": graph.name, "options": graph.options}
-        self.parent = self._write(GRAPH_CALL, {"inputs": inputs, **described, **facts})
+        self.parent = self._write(GRAPH_CALL, {"inputs": locals_in(inputs), **described, **facts})
+
+    def stand_in(self, copy: Tensor, original: Tensor) -> None:
+        self.recorder.stand_in(*locals_in([copy, original]))
+
+    def collective_obstacle(self) -> str | None:
+        """Each rank's twin would issue the graph's collectives once more."""
+        if self.graph.communicates and not self.recorder.distributed.may_repeat_collectives():
+            return "it has collectives, and not every rank was recording this call"
+        return None
+
+    def twin_failed(self, error: Exception) -> str:
+        """Returns the reason to record. The program itself never asked for this run."""
+        reason = f"run eagerly, it raised {type(error).__name__}: {error}"[:300]
+        if self.collective_obstacle():  # the others' twins would meet this rank's real collectives
+            raise OpdiffError(
+                f"A compiled graph with collectives failed on this rank alone: {reason}. Record "
+                "with --eager, or with --ranks, which does not repeat collectives."
+            ) from error
+        return reason
 
     def twin(self, *, is_forward: bool) -> contextlib.AbstractContextManager[None]:
         """Records the eager twin's ops. In backward, autograd knows where each one belongs."""
@@ -108,7 +132,7 @@ class CallRecords:
 
     def spare(self, twins: Sequence[Tensor]) -> None:
         """A buffer as large as one that the twin left unfinished may hold its garbage."""
-        self._untapped = self.recorder.unfinished_sizes(twins)
+        self._untapped = self.recorder.unfinished_sizes(locals_in(twins))
 
     def start_tapping(self) -> inductor.Listener | None:
         """Not a context manager, since no hook runs after an autograd node that raises."""
@@ -133,6 +157,7 @@ class CallRecords:
     def _buffer(self, buffer: inductor.Buffer, tensor: Tensor) -> None:
         if (
             skip_reason(tensor)
+            or _is_under_way(buffer)
             or not tensor.numel()
             or tensor.untyped_storage().nbytes() in self._untapped
         ):
@@ -147,13 +172,23 @@ class CallRecords:
         self, twins: list[Tensor], results: list[Tensor], kept: list[Tensor], **facts: Any
     ) -> None:
         """Each result against its twin. Those in `kept` are views of inputs that did not change."""
-        self._write(GRAPH_OUTPUTS, {"src": twins, **facts}, results, kept, twins)
+        self._write(GRAPH_OUTPUTS, {"src": locals_in(twins), **facts}, results, kept, twins)
 
     def end_unseen(
         self, inputs: list[Tensor], results: list[Tensor], kept: list[Tensor], why: str
     ) -> None:
-        self._write(UNSEEN_GRAPH, {"inputs": inputs, "why": why}, results, kept)
+        self._write(UNSEEN_GRAPH, {"inputs": locals_in(inputs), "why": why}, results, kept)
 
 
 def tensors_in(items: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(items) if isinstance(leaf, torch.Tensor)]
+
+
+def locals_in(items: Any) -> list[Tensor]:
+    return list(map(arrived, tensors_in(items)))
+
+
+def _is_under_way(buffer: inductor.Buffer) -> bool:
+    """What a collective returns is filled only by the time that it is waited for."""
+    namespace, _, name = buffer.origin.target.partition(".")
+    return namespace in COLLECTIVE_NAMESPACES and not name.startswith("wait")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opdiff._capture.skipping import skip_reason
+from opdiff._capture.wrappers import arrived, local_of, wrapped_like
 
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
@@ -32,7 +33,8 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return _over(leaf.untyped_storage(), leaf)
+        local = local_of(leaf)
+        return wrapped_like(leaf, _over(local.untyped_storage(), local))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -54,13 +56,13 @@ class Copies:
             return type(item)({key: self(member) for key, member in item.items()})
         if not isinstance(item, Tensor):
             return item
-        if skip_reason(item):  # such as a sparse tensor, which has no one storage
+        if skip_reason(local := arrived(item)):  # such as a sparse tensor, which has no one storage
             return item.detach().clone()
         if id(item) not in self._tensors:
-            storage = item.untyped_storage()
+            storage = local.untyped_storage()
             if storage._cdata not in self._storages:
-                self._storages[storage._cdata] = storage, _copy_of_storage(item)
-            leaf = copy = _over(self._storages[storage._cdata][1], item)
+                self._storages[storage._cdata] = storage, _copy_of_storage(local)
+            leaf = copy = wrapped_like(item, _over(self._storages[storage._cdata][1], local))
             leaf.requires_grad_(item.requires_grad)
             if not item.is_leaf:
                 with torch.enable_grad():

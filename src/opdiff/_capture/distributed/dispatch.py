@@ -10,6 +10,7 @@ import torch
 
 from opdiff._capture.calls import Call
 from opdiff._capture.distributed import patches
+from opdiff._capture.distributed.agreeing import all_ranks_agree
 from opdiff._capture.distributed.describing import Describer, tensors_in, work_in
 from opdiff._capture.distributed.dtensors import Placements
 from opdiff._capture.distributed.flights import Flight, Flights
@@ -40,6 +41,7 @@ class Distributed:
         self._placements = Placements(recorder)
         self._from_anyone: dict[Any, dict[str, Any]] = {}
         self._own = _Own()
+        self._is_everywhere = not recorder.spares_ranks
 
     def dispatch(
         self,
@@ -71,6 +73,11 @@ class Distributed:
         with pushed(mode):
             key = torch._C._dispatch_key_for_device(tensors[0].device.type if tensors else "cpu")
             return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+
+    def may_repeat_collectives(self) -> bool:
+        """Only while all ranks record. Once one has not, they are not waited for again."""
+        self._is_everywhere = self._is_everywhere and all_ranks_agree()
+        return self._is_everywhere
 
     def _after_wait(self, work: Any, thread: int | None) -> None:
         if described := self._from_anyone.pop(work, None):

@@ -7,7 +7,7 @@ value shows that the compiled code went on from it.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from opdiff._check.compiled.distances import (
@@ -32,7 +32,7 @@ from opdiff._trace import Op, Value, Version
 
 _RELATED = 0.3  # relative distance
 _LONGEST_REGION = 300
-_MOST_SUSPECTS = 4
+_MOST_SUSPECTS = _MOST_WRONG_OUTPUTS = 4
 
 
 class Fault(NamedTuple):
@@ -66,14 +66,32 @@ class Inspection:
         self._garbage, self._drawn, self._cast = Taint(), Taint(), Taint()
         self._first_draw: Op | None = None
 
-    def first_fault(self, call: Pass) -> Fault | None:
+    def faults(self, call: Pass) -> Iterator[Fault]:
+        """Each wrong value stands for its twin's from then on, so a later fault is another."""
+        spoilt: set[int] = set()
+        for fault in self._wrong_values(call):
+            ops = {part.op.index for part in fault.parts}
+            if not ops & spoilt:  # or it may have been computed again, in another kernel
+                yield fault
+            spoilt |= ops
+            # Kernels disagree about NaNs, so nothing can be told of what comes after one.
+            if fault.measured is None or fault.measured.errors[0].length == math.inf:
+                return
+            self._accept(fault.sighting)
+
+    def _wrong_values(self, call: Pass) -> Iterator[Fault]:
         self.index(call)
         for buffer in call.buffers:
-            if (sighting := self.identify(self.graph.trace[buffer])) and (
-                wrong := self._look_at(sighting, call)
-            ):
-                return self._output_inside(wrong, call) or self._earliest(wrong)
-        return self._wrong_output(call.outputs)
+            sighting = self.identify(self.graph.trace[buffer])
+            while sighting and (wrong := self._look_at(sighting, call)):
+                yield self._output_inside(wrong, call) or self._earliest(wrong)
+                self._accept(wrong.sighting)
+        outputs = call.outputs
+        for _ in range(_MOST_WRONG_OUTPUTS):
+            if (fault := self._wrong_output(outputs)) is None:
+                return
+            yield fault
+            outputs = [s for s in outputs if s != fault.sighting and self._is_comparable(s)]
 
     def index(self, call: Pass) -> None:
         self.twin.update(call.twin)
