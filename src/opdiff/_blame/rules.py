@@ -13,6 +13,7 @@ from opdiff._blame.bits import first_other_bits
 from opdiff._blame.compiled.calls import CompiledCalls
 from opdiff._blame.jumps import jump, overflow, unseen_write
 from opdiff._blame.kernels import wrong_kernel
+from opdiff._blame.launches import with_launches
 from opdiff._blame.ledger import Ledger
 from opdiff._blame.parting import sharpened
 from opdiff._blame.steering import Steered, lone_skip, steering
@@ -77,7 +78,8 @@ class Rules:
         if self._lone_skip and not self.steered:
             self.steered = self._lone_skip
         self._by_bits()
-        found = sharpened(self._links, self._pairing, self._ledger.findings)
+        facts = self._links, self._pairing, self._ledger.findings
+        found = with_launches(*facts) or sharpened(*facts)
         known = set(map(id, self._ledger.findings))
         self._ledger.findings = [f if id(f) in known else self.compiled.revise(f) for f in found]
 

@@ -19,6 +19,7 @@ from opdiff._capture import autograd
 from opdiff._capture.compiled import dynamo
 from opdiff._capture.compiled.calls import CallRecorder
 from opdiff._capture.distributed.dispatch import Distributed
+from opdiff._capture.launches import follow_launches
 from opdiff._capture.mode import RecordingMode, active_mode, is_tracing, pushed
 from opdiff._capture.patching import replace
 from opdiff._capture.recorder import Recorder
@@ -43,6 +44,7 @@ def attached(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(register_optimizer_step_pre_hook(before))
         stack.enter_context(register_optimizer_step_post_hook(after))
         _follow_threads(recorder, stack)
+        follow_launches(stack)
         _follow_compiled_code(recorder, stack)
         stack.enter_context(pushed(RecordingMode(recorder, thread=0)))
         yield

@@ -54,6 +54,7 @@ class Memory:
     digest = 0
     has_content = False
     follows_filtered_ops = False
+    may_be_filled = False  # by a kernel, with the very bytes that `empty` had left there
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
     _unwritten: bool | Mask = False

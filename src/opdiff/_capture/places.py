@@ -86,6 +86,13 @@ class Places:
         # GradScaler ends the step even when it skips the optimizer.
         return Whereabouts(place, site.checkpoint, leaf, stack.activity == "scaler step")
 
+    def at_own_line(self, where: Whereabouts) -> Whereabouts:
+        """For a backward that is written by hand, whose forward's first op says nothing of it."""
+        place, source_of = where.place, self.stacks.source_of
+        if source_of(place.stack) in (None, source_of(place.site)):
+            return where
+        return where._replace(place=place._replace(site=place.stack))
+
     def claim_nodes(
         self,
         where: Whereabouts,

@@ -33,7 +33,7 @@ from opdiff._trace import schema
 from opdiff._trace.arguments import encode
 from opdiff._trace.filters import Filter
 from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
-from opdiff._trace.schema import FOLLOWED
+from opdiff._trace.schema import FOLLOWED, LAUNCH
 from opdiff._trace.writer import Place, TraceWriter
 
 _COPIES = ("aten.clone", "aten._to_copy", "aten.contiguous", "aten.to")
@@ -191,6 +191,14 @@ class Recorder:
             returned = encode(results[0] if len(results) == 1 else results, [])
             pairs = [[at, position] for position, at in enumerate(written)]
             self._write(call, self._forms.outcome(returned, pairs), outputs, False)
+
+    def finish_launch(self, call: Call | None, raised: bool) -> None:
+        """A kernel declares no outputs. They are the arguments whose bytes it has changed."""
+        with self._bookkeeping():
+            if call is not None and self.is_open:
+                written, call.pending = self._values.written_by_launch(call.tensors)
+                call.form = call.form._replace(written=written)
+                self._finish(call, None, raised)
 
     def follow(self, call: Call, arguments: dict[str, Any], result: Any) -> Any:
         """What the program gets from an op that has just made a choice."""
@@ -365,12 +373,16 @@ class Recorder:
     ) -> Call | None:
         if (where := self._locate(signature, thread, scope)) is None:
             return None
+        if signature.name.startswith(LAUNCH):
+            where = self._places.at_own_line(where)
         place = where.place
         form, tensors = self._forms.of(signature, args, kwargs)
         read, views, chosen = self._values.read, signature.views, None
         if signature.scatters:
             name = functional_name(signature.name)
             chosen = self._values.before_scatter(name, signature.bind(args, kwargs))
+        if signature.kind == "opaque":
+            self._values.offer_again(tensors)
         call = Call(signature, where, form, tensors, [read(t, place, views) for t in tensors])
         if form.written:
             written = [tensors[at] for at in form.written]

@@ -180,14 +180,16 @@ class Stacks:
             return path.relative_to(_OPDIFF.parent).as_posix(), role
         if path.is_relative_to(_TORCH):
             return path.relative_to(_TORCH.parent).as_posix(), "library"
+        if (triton := getattr(sys.modules.get("triton"), "__file__", None)) and path.is_relative_to(
+            folder := Path(triton).resolve().parent
+        ):
+            return path.relative_to(folder.parent).as_posix(), "library"
         in_backend = backend is not None and path.is_relative_to(backend.resolve())
         for depth, part in reversed(list(enumerate(path.parts, 1))):
             if part in _PACKAGE_FOLDERS:
                 file = "/".join(path.parts[depth:])  # typing_extensions wraps deprecated functions
-                return (
-                    file,
-                    "library" if in_backend or file == "typing_extensions.py" else "package",
-                )
+                is_library = in_backend or file == "typing_extensions.py"
+                return file, "library" if is_library else "package"
         if path.is_relative_to(_STANDARD_LIBRARY):
             return path.relative_to(_STANDARD_LIBRARY).as_posix(), "library"
         if path.parent == Path(sysconfig.get_path("scripts")).resolve() and not path.suffix:

@@ -131,7 +131,9 @@ class Values(abc.ABC):
             pass
         elif isinstance(memory, DeviceMemory) and self._may_check_later(memory, place, geometry):
             return self._read_on_trust(tensor, memory, place, sight, is_used)
-        elif memory.has_changed(tensor):
+        elif memory.has_changed(tensor) or (
+            memory.may_be_filled and memory.is_untouched and is_used
+        ):
             self._sites_with_changes.add(place.site)
             memory, is_used = self._changed_from_outside(tensor, memory, place), True
         elif memory.buffer == NONE and is_used and memory.has_content and self._storing.keeps(size):
@@ -368,6 +370,26 @@ class Values(abc.ABC):
             memory.writer = index
             memory.store(tensor, self._keeper(memory))
         return self._current(tensor, index, is_used=True)
+
+    def written_by_launch(self, inputs: list[torch.Tensor]) -> tuple[list[int], list[PendingWrite]]:
+        """The positions of the inputs that have changed, and those writes."""
+        positions, writes = [], dict[int, PendingWrite]()
+        for at, tensor in enumerate(inputs):
+            if self._is_skipped(tensor) or (memory := self._entry(tensor).memory) is None:
+                continue
+            if memory.has_changed(tensor):
+                positions.append(at)
+                writes.setdefault(id(memory), PendingWrite([], None, None, None)).tensors.append(
+                    tensor
+                )
+            memory.may_be_filled = memory.is_untouched
+        return positions, list(writes.values())
+
+    def offer_again(self, inputs: list[torch.Tensor]) -> None:
+        """A kernel's argument is no sign of having been filled: it may be a placeholder."""
+        for tensor in inputs:
+            if not self._is_skipped(tensor) and (memory := self._entry(tensor).memory):
+                memory.may_be_filled = False
 
     def filled_from_outside(
         self, inputs: list[torch.Tensor], made: list[torch.Tensor]

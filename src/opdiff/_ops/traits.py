@@ -15,6 +15,7 @@ from opdiff._ops.registry import REGISTERED, Registration
 from opdiff._trace import Op, Trace, Value
 from opdiff._trace.arguments import Slot, leaves, positions
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS
+from opdiff._trace.schema import LAUNCH
 
 Role = Literal["view", "allocation", "move", "read", "compute"]
 ROLES: tuple[Role, ...] = ("view", "allocation", "move", "read", "compute")
@@ -96,7 +97,8 @@ def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
         for name, argument in op.arguments.items()
         if name not in unread
         for place, position in enumerate(positions(argument))
-        if not (
+        if not (op.name.startswith(LAUNCH) and op.input_values[position].state == "uninitialised")
+        and not (
             position in op.written
             and (name == "out" or (overwrites and op.input_values[position].state != "initialised"))
         )

@@ -84,6 +84,10 @@ def remedy(finding: Finding) -> str:
         return "Let the gradient reach these parameters on both sides, or on neither."
     if "outside_torch" in finding.details:
         return "Return the tensor that this value is made from."
+    if "launch" in finding.details:
+        return (
+            "Check the kernel's source and the numbers that it is launched with, or switch it off."
+        )
     if finding.cause == "tolerance":
         return _of_an_unexplained_gap(finding)
     if finding.cause == "kernel" and finding.op in COLLECTIVES:

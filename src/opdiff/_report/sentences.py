@@ -249,6 +249,6 @@ def next_command(culprit: Finding, context: Context) -> str:
     is_reproducible = culprit.cause == "kernel" or (
         culprit.cause == "compiler" and "fused_ops" in culprit.details
     )
-    if is_reproducible and len(context.traces) == 2:
+    if is_reproducible and "launch" not in culprit.details and len(context.traces) == 2:
         command = ["repro", *map(str, context.traces.values()), "-o", "repro.py"]
     return f"opdiff {shlex.join(command)}"

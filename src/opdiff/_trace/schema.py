@@ -28,6 +28,7 @@ RAISED, DREW_RANDOM = 1, 2
 # Ends the label of outside data that ops may have computed without being recorded.
 FROM_FILTERED_OPS = " (after ops that were filtered out)"
 OPAQUE_WRITE = "opdiff.opaque_write"
+LAUNCH = "triton."  # begins the name of a kernel's launch
 ALIAS = "opdiff.alias"  # links a packed tensor and another that shares its memory
 LEAF = "leaf"  # the topic of a note that says whose gradient a result is
 CHANGED_OUTSIDE = "changed outside the dispatcher"  # why an input is skipped
