@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.budget import Outputs, is_elementary, mean_change, pooled
-from opdiff._check.replay import CannotReplay, is_formula, obstacle, replay
+from opdiff._check.replay import TOO_LARGE, CannotReplay, is_formula, obstacle, replay
 from opdiff._check.scoring import PLAINLY_RIGHT, row_scores
 from opdiff._evidence.chunking import PLAIN_FLOATS, as_float_rows
 from opdiff._evidence.metrics import MASKED
@@ -29,6 +29,7 @@ from opdiff._trace.schema import Table
 from opdiff._trace.stacking import are_one, stacked
 
 _FEWEST = 3  # fewer ops are quicker one by one
+_MOST = 1 << 22  # elements of a stack, which large slices of one tensor could pass
 
 
 class Stack(NamedTuple):
@@ -46,6 +47,8 @@ class Stack(NamedTuple):
             serials = trace.columns.at(indices, at)
             if at not in part.op.written and are_one(trace, serials):
                 made.shared[at] = trace.value(int(serials[0])).peek()
+            elif len(indices) * part.op.input_values[at].numel > _MOST:
+                raise CannotReplay(TOO_LARGE)
             else:
                 made.own[at] = stacked(trace, serials)
         return made
@@ -71,15 +74,14 @@ def clear_together(trace: Trace, indices: Table) -> Table:
     found = np.full((2, len(indices)), math.nan)
     if len(indices) < _FEWEST or (part := _lone_part(trace[int(indices[0])])) is None:
         return found
-    op, stack = part.op, Stack.of(trace, indices, part)
-    # Indices are safe to run only once each op's own have been looked at.
-    if not all(is_inexact(t.dtype) or t.dtype == torch.bool for t in stack.own.values()):
-        return found
-    inputs = len(op.input_values)
-    got = {at: stacked(trace, trace.columns.at(indices, inputs + at)) for at in part.outputs}
     try:
+        stack, inputs = Stack.of(trace, indices, part), len(part.op.input_values)
+        # Indices are safe to run only once each op's own have been looked at.
+        if not all(is_inexact(t.dtype) or t.dtype == torch.bool for t in stack.own.values()):
+            return found
+        got = {at: stacked(trace, trace.columns.at(indices, inputs + at)) for at in part.outputs}
         with np.errstate(all="ignore"):
-            figures = _exactly(stack, got) if traits.is_exact(op) else _within_budget(stack, got)
+            figures = (_exactly if traits.is_exact(part.op) else _within_budget)(stack, got)
     except (CannotReplay, RuntimeError, ValueError):  # `vmap` does not take every op
         return found
     return np.where(figures[0] <= PLAINLY_RIGHT, figures, found)

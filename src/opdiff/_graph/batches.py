@@ -47,6 +47,13 @@ def batches_of(traces: Sequence[Trace], columns: Sequence[Table]) -> list[Batch]
 
 def _sizes(op: Op) -> tuple[int, int]:
     """The elements of the largest input that a batch would share, and of any other tensor."""
-    large = [v for v in op.input_values if v.numel * v.dtype.itemsize >= _LARGE and not v.skipped]
-    rest = (v for v in (*op.input_values, *op.output_values) if v not in large and not v.skipped)
-    return max((v.numel for v in large), default=0), max([1, *(v.numel for v in rest)])
+    shared, own = [0], [1]
+    for at, value in enumerate((*op.input_values, *op.output_values)):
+        if value.skipped:
+            continue
+        if at < len(op.input_values) and value.numel * value.dtype.itemsize >= _LARGE:
+            shared.append(value.numel)
+        else:  # a small storage is read whole
+            held = value.storage_bytes // value.dtype.itemsize * (value.storage_bytes < _LARGE)
+            own.append(max(value.numel, held))
+    return max(shared), max(own)
