@@ -32,7 +32,7 @@ from opdiff._check.scoring import (
 from opdiff._check.screens import rows_looked_up, screen_convolution, screen_narrow
 from opdiff._check.slabs import Cut, Slab, cut_of
 from opdiff._evidence.metrics import Tolerance, gap, is_bitwise_equal, outside
-from opdiff._evidence.rounding import output_unit
+from opdiff._evidence.rounding import output_unit, working_unit
 from opdiff._findings.wording import number, percent
 from opdiff._graph.parts import Part, parts_of
 from opdiff._ops import dropout, replayable, traits
@@ -136,7 +136,13 @@ def _screen(cut: Cut) -> Judgement | None:
 
 
 def _is_rounded(got: Tensor, want: Tensor) -> bool:
-    return is_bitwise_equal(got, want.to(got.dtype))
+    """Correctly, or in float32 and wider, by a quarter of the least budget."""
+    if is_bitwise_equal(got, rounded := want.to(got.dtype)):
+        return True
+    if got.dtype.itemsize < 4:
+        return False
+    allowed = rounded.abs().mul_(working_unit(got.dtype) / 4)
+    return bool(allowed.sub_((got - rounded).abs_()).min() >= 0)
 
 
 def _slab_sums(part: Part, got: Outputs, want: Outputs) -> dict[int, Sums]:
