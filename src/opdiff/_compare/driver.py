@@ -26,6 +26,7 @@ from opdiff._match.estimating import Estimator
 from opdiff._match.linking import Linker
 from opdiff._match.links import Links
 from opdiff._match.pairing import pair_results
+from opdiff._match.walking import Walk
 from opdiff._trace import Trace
 from opdiff._trace.cores import one_thread
 from opdiff._trace.schema import NONE, Table
@@ -55,7 +56,7 @@ def compare_traces(
         examination = Examination(graphs, columns, ~are_equal, tolerance)
         checks = examination.checks
         estimator = None if links.can_be_rerun or tolerance.is_given else Estimator(links)
-        linker = Linker(links, checks, tolerance, estimator, are_equal)
+        walk = Walk(links, Linker(links, checks, tolerance, estimator), are_equal)
 
         is_awaited = bool(means.first or means.announce) and links.can_be_rerun
         frontiers = examination.run(means.executor, progress)
@@ -63,15 +64,15 @@ def compare_traces(
             for frontier in frontiers:
                 if is_awaited and (row := examination.suspect) < frontier:
                     is_awaited = False
-                    linker.walk(row + 1, examination.figures, lambda _: None)
+                    walk.on_to(row + 1, examination.figures, lambda _: None)
                     early = outcome_at(row, links, checks, tolerance, ledger)
                     if early and means.first:
                         return with_calls(early, traces)
                     if early and means.announce and examination.has_much_left:
                         means.announce(early.findings[0])
         with one_thread():
-            linker.walk(len(rows), examination.figures, stage(progress, "Linking ops", len(rows)))
-        del examination, linker
+            walk.on_to(len(rows), examination.figures, stage(progress, "Linking ops", len(rows)))
+        del examination, walk  # their tables are large
 
         replayed = stage(progress, "Pairing results", len(reference) + len(candidate))
         with replaying_on(means.device):

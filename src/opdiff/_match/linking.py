@@ -1,11 +1,10 @@
-"""Walks the aligned ops once: measures each pair, and links those that compute one quantity."""
+"""Looks at one row of aligned ops, and links them if they compute one quantity."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from opdiff._check.kernels import Checks
@@ -13,14 +12,11 @@ from opdiff._evidence.blind import blind_bound
 from opdiff._evidence.constants import ArgumentDifference, argument_differences, same_data
 from opdiff._evidence.distances import distance, is_measurable
 from opdiff._evidence.metrics import Tolerance, same_bytes
-from opdiff._findings import SIDES, Side
+from opdiff._findings import Side
 from opdiff._findings.alignment import COMPARED, IDENTICAL, UNPAIRED
-from opdiff._findings.figures import are_known
 from opdiff._graph.graph import UNINITIALISED, garbage_read_by
 from opdiff._graph.scaling import loss_scales
 from opdiff._graph.versions import Taint, inputs_of, on_sides
-from opdiff._match import identical
-from opdiff._match.align.rows import Row
 from opdiff._match.errors import Errors
 from opdiff._match.estimating import Estimator
 from opdiff._match.jumps import Excess, excesses, is_another_draw, is_excused
@@ -37,11 +33,10 @@ from opdiff._ops.numbers import is_inexact
 from opdiff._thresholds import RELATED, RUINED
 from opdiff._trace import Op, Value
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
-from opdiff._trace.schema import FIRST_STEP, NONE, Table
+from opdiff._trace.schema import FIRST_STEP
 from opdiff._trace.sketches import SKETCHED
 
 UNBOUNDED = "its inputs could explain any difference"
-_BLOCK = 1 << 16  # rows
 _HIDDEN_DRIFT = 1e-4  # of weights after a step, most of which statistics do not show
 
 
@@ -54,10 +49,7 @@ class _Inputs:
 
 
 class Linker:
-    """`estimates` is given where there can be no twins, to link by the recorded values instead.
-
-    `are_equal` says which rows have outputs with equal hashes.
-    """
+    """`estimates` is given where there can be no twins, to link by the recorded values instead."""
 
     def __init__(
         self,
@@ -65,77 +57,28 @@ class Linker:
         checks: Mapping[Side, Checks],
         tolerance: Tolerance,
         estimates: Estimator | None,
-        are_equal: Table,
     ) -> None:
         self._links, self._graphs, self._checks = links, links.graphs, checks
         self._tolerance, self._estimates = tolerance, estimates
         self._errors = estimates.errors if estimates else Errors(links.graphs)
         self._listing = Listing(links, checks, self._errors)
-        self._routine = Routine(links, checks, tolerance, self._errors, self._listing)
-        self._are_equal, self._are_settled = are_equal, identical.stretches(are_equal)
-        self._done = self._row = 0
+        self.routine = Routine(links, checks, tolerance, self._errors, self._listing)
+        self._row = 0
         self._scalars = Scalars(*links.graphs.values())
         self._scales = [loss_scales(graph.trace) for graph in links.graphs.values()]
-        self._drift = 0.0  # the largest gap that rounding has made in a forward pass
+        self.drift = 0.0  # the largest gap that rounding has made in a forward pass
         self._rerouted = links.rerouted
         self._has_rerouted = False
         self._murky = Taint()  # computed from uninitialised memory, as far as can be told
 
-    def walk(self, stop: int, figures: Table, progress: Callable[[int], None]) -> None:
-        """On to that row. `figures` holds, by row, what has been measured ahead."""
-        while self._done < stop:
-            start, self._done = self._done, min(self._done + _BLOCK, stop)
-            self._walk_block(start, self._done, figures, progress)
+    @property
+    def has_routine_rows(self) -> bool:
+        """Estimates, loss scales and a flipped choice have something to say of every pair."""
+        return not (self._estimates or any(self._scales) or self._has_rerouted)
 
-    def _walk_block(
-        self, start: int, stop: int, figures: Table, progress: Callable[[int], None]
-    ) -> None:
-        links, routine, rows = self._links, self._routine, self._links.rows
-        settled = np.flatnonzero(self._are_settled[start:stop]) + start
-        self._link_rows(settled, IDENTICAL)
-        links.identical[rows.candidate[settled]] = True
-        routine.facts[2 * rows.candidate[settled].astype(np.int64)] = True
-        # Estimates and loss scales have something to say of every pair.
-        end = start if self._estimates or any(self._scales) else stop
-        block = routine.block(start, end, figures, self._are_equal)
-        numbers = np.full(stop - start, NONE)
-        numbers[block.table["row"] - start] = np.arange(len(block.table))
-        at_hand = np.flatnonzero(~self._are_settled[start:stop]) + start
-        needs, drifts, taken = block.needs.tolist(), block.drifts.tolist(), []
-        facts, linked = routine.facts.data, [links.linked[side].data for side in SIDES]
-        columns = (
-            at_hand,
-            numbers[at_hand - start],
-            rows.reference[at_hand],
-            rows.candidate[at_hand],
-        )
-        for at, number, left, right in zip(*(column.tolist() for column in columns), strict=True):
-            if number != NONE and not self._has_rerouted:
-                a, b, c, d = needs[number]
-                if facts[a] and facts[b] and facts[c] and facts[d]:
-                    linked[0][left] = linked[1][right] = True
-                    facts[2 * right] = facts[2 * right + 1] = True
-                    self._drift = max(self._drift, drifts[number])
-                    taken.append(number)
-                    continue
-            progress(at)
-            self._row = at
-            known = figures[at] if are_known(figures[at]) else None
-            links.alignment.settle(at, self._step(rows.at(at), known))
-            if right != NONE:
-                facts[2 * right] = linked[1][right]
-        if taken:
-            self._link_rows(block.table["row"][taken], COMPARED)
-            routine.list_differences(block, np.array(taken))
-            links.leaves.first_gap = min(links.leaves.first_gap, block.table["step"][taken].min())
-
-    def _link_rows(self, rows: Table, state: str) -> None:
-        for side in SIDES:
-            self._links.linked[side][getattr(self._links.rows, side)[rows]] = True
-        self._links.alignment.settle(rows, state)
-
-    def _step(self, row: Row, figures: object) -> str:
-        """Returns the row's state."""
+    def step(self, at: int, figures: object) -> str:
+        """Returns the state of that row. `figures` are those measured ahead, if any."""
+        self._row, row = at, self._links.rows.at(at)
         ops = ops_in(row, *self._links.traces)
         roles = {traits.role(op) for op in ops.values()}
         pair = None
@@ -267,7 +210,7 @@ class Linker:
             is_same = is_same or (is_in_place and self._estimates.rejoins(pair, found))
         if is_same:
             self._link(pair)
-            self._routine.facts[2 * op.index + 1] = not inputs.open
+            self.routine.facts[2 * op.index + 1] = not inputs.open
             self._note_rounding(pair)
         else:
             is_sound = not (links.marks["candidate"][op.index] or pair.chose_differently)
@@ -316,7 +259,7 @@ class Linker:
         op, graph = pair.candidate, self._graphs["candidate"]
         is_late = graph.has_gaps and (op.step or graph.environment.get(FIRST_STEP))
         is_hidden = is_late and any(value.statistics for _, value in pair.outputs)
-        return max(self._drift, _HIDDEN_DRIFT) if is_hidden else self._drift
+        return max(self.drift, _HIDDEN_DRIFT) if is_hidden else self.drift
 
     def _arguments(self, pair: Pair, is_rerouted: bool) -> list[ArgumentDifference]:
         if pair.reference.arguments == pair.candidate.arguments:
@@ -423,7 +366,7 @@ class Linker:
 
     def _after_unseen_write(self, pair: Pair, write: tuple[Side, Op]) -> str:
         """Only the reader's outputs can show whether the sides wrote the same."""
-        allowed = blind_bound(pair.ops, self._drift, has_gaps=False)
+        allowed = blind_bound(pair.ops, self.drift, has_gaps=False)
         if pair.outside if self._tolerance.is_given else pair.gap > allowed:
             self._mark(pair, Mark.JUMP, write)
         self._links.blind.append(pair.candidate.index)
@@ -452,7 +395,7 @@ class Linker:
         if self._estimates:
             self._estimates.note_linked(pair)
         if op.phase == "forward" and pair.gap < RELATED:
-            self._drift = max(self._drift, pair.gap)
+            self.drift = max(self.drift, pair.gap)
         if (pair.chose_differently or pair.other_shape) and op.name not in POOLS:
             if not self._rerouted[op.index]:
                 self._mark(pair, Mark.FLIP)
