@@ -445,3 +445,15 @@ def test_data_may_change_places_in_a_sum_but_not_in_a_difference(level):
         return opdiff.compare("a.h5", "b.h5").verdict
 
     assert (verdict(torch.add), verdict(torch.sub)) == ("match", "diverged")
+
+
+def test_a_sum_of_integers_in_floats_may_be_read():
+    def program(_):
+        torch.arange(6).sum(dtype=torch.float32).mul(1).item()
+        torch.arange(9).sum(dtype=torch.float32).item()
+
+    def cast_first(_):
+        torch.arange(6).float().sum().item()
+        torch.arange(9).sum(dtype=torch.float32).item()
+
+    assert_match(opdiff.compare(trace_of(program, 0), trace_of(cast_first, 0)))

@@ -1,6 +1,7 @@
 """Runs a recorded op again, on the CPU."""
 
 import contextlib
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -76,6 +77,8 @@ def obstacle(op: Op, *, in_slabs: bool = False, has_garbage: bool = False) -> st
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Shield replay from whatever the caller has switched on."""
+    if torch.__version__ < "2.10":  # `vmap` imports it, which fails with torch functions off
+        importlib.import_module("torch._dynamo")
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),

@@ -18,7 +18,7 @@ from opdiff._graph.scaling import loss_scales, skipped_steps
 from opdiff._graph.versions import Versions
 from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES
-from opdiff._ops.numbers import is_inexact, unit
+from opdiff._ops.numbers import as_comparable, is_inexact, unit
 from opdiff._trace import Op, Trace, Value, Version
 from opdiff._trace import Result as Named
 from opdiff._trace.model import GRADIENT_OF, NAMED
@@ -311,9 +311,13 @@ def _cancels(op: Op, total: Value) -> bool:
     """As the mean of what a layer norm gives does."""
     if op.name not in ("aten.sum", "aten.mean") or total.skipped or op.input_values[0].skipped:
         return False
-    terms = op.input_values[0].peek()
+    terms = as_comparable(op.input_values[0].peek())
+    terms = terms if is_inexact(terms.dtype) else terms.double()
     noise = unit(total.dtype) * float(torch.linalg.vector_norm(terms))
-    return abs(total.peek().item()) * (terms.numel() if op.name == "aten.mean" else 1) < 4 * noise
+    return (
+        abs(as_comparable(total.peek()).item()) * (terms.numel() if op.name == "aten.mean" else 1)
+        < 4 * noise
+    )
 
 
 def _summed_up(graph: Graph, op: Op) -> Iterator[Result]:
