@@ -2,9 +2,6 @@
 
 import json
 
-import pytest
-from support import ROOT
-
 SWAP = """
 import json, simulated_npu, torch, opdiff
 from torch import fx
@@ -46,12 +43,3 @@ def test_swapping_in_v3_passes_and_dropping_the_scale_does_not(run_python):
         "compiler",
     )
     assert "npu_fusion_attention_v3" in wrong["culprit"]["details"]["replaced_by"][-1]
-
-
-@pytest.mark.slow
-def test_the_hardware_command_passes_on_the_simulation(run_python):
-    script = ROOT / "tools" / "hardware.py"
-    done = run_python(script, "npu", "--import", "simulated_npu", "--skip-compile")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("| ok |"), done.stdout.count("| skipped |")) == (6, 2)
-    assert run_python(script, "npu").returncode == 2

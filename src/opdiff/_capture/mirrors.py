@@ -122,7 +122,12 @@ class Mirrors:
                     self._mirrors[_inner(view)] = _Mirror(copy, weakref.ref(source))
         elif result is source and func is torch.ops.aten.copy.default:
             self._mirrors.pop(source, None)  # XLA overwrites this one, which no wrapper holds now
-        return tree_map_only(is_mirrored, self._known, result)
+        return tree_map_only(is_mirrored, self._output, result)
+
+    def _output(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Where other devices return None, `lazy` returns a tensor without a value."""
+        copy = self._known(tensor)
+        return None if not copy.is_cpu and builds_graphs(tensor.device) else copy
 
     def takes_as_views(self, view: Any, arguments: dict[str, Any], result: Any) -> bool:
         """Whether the copies in `result` hold just what `view` would show. They then become it."""
@@ -143,14 +148,14 @@ class Mirrors:
         return mirror.copy if mirror else self._refresh(tensor)
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Or the tensor itself, if it has no value."""
         # A subclass makes the copy in Python, and a lazy device runs its graph for it.
         is_subclass = torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
         with contextlib.nullcontext() if is_subclass else unobserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about a copy that the program never made
-            copy: torch.Tensor = torch.ops.aten._to_copy.default(
-                _inner(tensor), device=torch.device("cpu")
-            )
-        return copy
+            with contextlib.suppress(RuntimeError):
+                tensor = torch.ops.aten._to_copy.default(_inner(tensor), device=torch.device("cpu"))
+        return tensor
 
     def _refresh(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = _inner(tensor)

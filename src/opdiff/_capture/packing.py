@@ -38,7 +38,7 @@ class Packing(NamedTuple):
 def packing_of(tensor: Tensor, reason: str) -> Packing:
     """For a tensor that has this `skip_reason`."""
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        if is_wrapper(type(tensor)) or not is_traceable_wrapper_subclass(tensor):
+        if is_wrapper(type(tensor)) or not _inner_names(tensor):
             raise CannotUnpack
         return _jagged(tensor, reason) if tensor.is_nested else _subclass(tensor, reason)
     if is_being_captured(tensor):
@@ -87,8 +87,19 @@ def _jagged(tensor: Any, kind: str) -> Packing:
     return Packing(kind, parts, dim, stand_in)
 
 
+def _inner_names(tensor: Any) -> list[str]:
+    """Those that it declares for `torch.compile`, or else whichever attributes hold tensors."""
+    if is_traceable_wrapper_subclass(tensor):
+        return list(tensor.__tensor_flatten__()[0])
+    if hasattr(tensor, "fake_mode") or tensor.is_meta:
+        return []
+    slots = [name for kind in type(tensor).__mro__ for name in vars(kind).get("__slots__", ())]
+    names = [*slots, *getattr(tensor, "__dict__", ())]
+    return [name for name in names if isinstance(getattr(tensor, name, None), Tensor)]
+
+
 def _subclass(tensor: Any, kind: str) -> Packing:
-    members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    members = (getattr(tensor, name) for name in _inner_names(tensor))
     inner = [_member(member) for member in members if isinstance(member, Tensor)]
     parts = [part for each in inner for part in each.parts]
     form = tuple(each.form for each in inner)

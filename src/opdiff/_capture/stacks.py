@@ -22,6 +22,9 @@ from opdiff._trace import Frame
 from opdiff._trace.writer import TraceWriter
 
 _OPDIFF = Path(__file__).resolve().parent.parent
+_OWN_MODELS = {
+    _OPDIFF / name for name in ("_demo/model.py", "_doctor/model.py", "_doctor/kernel.py")
+}
 _TORCH = Path(torch.__file__).resolve().parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -176,7 +179,7 @@ class Stacks:
             return filename, "library" if filename.startswith(("<frozen", "<eval_with")) else "user"
         path = Path(os.path.realpath(filename))
         if path.is_relative_to(_OPDIFF):
-            role = "user" if path.is_relative_to(_OPDIFF / "_demo" / "model.py") else None
+            role = "user" if path in _OWN_MODELS else None
             return path.relative_to(_OPDIFF.parent).as_posix(), role
         if path.is_relative_to(_TORCH):
             return path.relative_to(_TORCH.parent).as_posix(), "library"

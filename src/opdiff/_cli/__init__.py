@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from opdiff._cli import comparing, importing, profiling, recording, reproducing, showing
+from opdiff._cli import comparing, doctoring, importing, profiling, recording, reproducing, showing
 from opdiff._errors import OpdiffError
 from opdiff._version import __version__
 
@@ -31,6 +31,7 @@ app.command()(comparing.diff)
 app.command()(comparing.check)
 app.command()(reproducing.repro)
 app.command()(showing.show)
+app.command()(doctoring.doctor)
 app.command("import")(importing.import_)
 app.add_typer(profiling.app, name="profile")
 

@@ -212,8 +212,8 @@ class Twins:
                 and not any(v.skipped or v.state != "initialised" or not v.numel for v in values)
                 and not any(links.graphs[side].is_scratch(v) for side, v in on_sides(values))
             )
-        # A twin can say nothing of what an argument does to an op that it cannot replay.
-        marked = np.flatnonzero(links.marks["candidate"] & Mark.ARGUMENT).tolist()
+        # A twin can say nothing of what an argument or data does to an op that it cannot replay.
+        marked = np.flatnonzero(links.marks["candidate"] & (Mark.ARGUMENT | Mark.DATA)).tolist()
         for pair in filter(None, (links.pair("candidate", index) for index in marked)):
             if obstacle(pair.candidate):
                 for side, value in (each for values in pair.outputs for each in on_sides(values)):

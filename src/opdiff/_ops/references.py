@@ -81,7 +81,20 @@ def _int8_weight_mm(self: Tensor, mat2: Tensor, scales: Tensor, **_: Any) -> Ten
     return self @ mat2.double().T * scales
 
 
+def _scaled_mm(
+    self: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    product = (self * scale_a) @ (mat2 * scale_b)
+    return product if bias is None else product + bias
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
+    "aten._scaled_mm": _scaled_mm,
     "aten._int_mm": _int_mm,
     "aten._weight_int8pack_mm": _int8_weight_mm,
     **attention.FORMULAS,

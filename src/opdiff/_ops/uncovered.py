@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from opdiff._ops import attention, npu, npu_attention, npu_decoding, npu_experts
 from opdiff._trace import Op
 
@@ -21,9 +23,22 @@ def uncovered(op: Op) -> str | None:
         return npu_decoding.uncovered(op)
     if op.name in npu_experts.FORMULAS:
         return npu_experts.uncovered(op)
+    if op.name == "aten._scaled_mm" and not _has_plain_scales(op):
+        return "scales by block, or of the result"
     if op.name.removesuffix("_") in npu.CASTS and arguments.get("input_dtype") is not None:
         return "a dtype that torch does not have"
     return "too large" if _broadcast_size(op) > _MOST_ELEMENTS else None
+
+
+def _has_plain_scales(op: Op) -> bool:
+    """One for the tensor, or one for each row of the left operand and each column of the right."""
+    left, right = op.values_of("scale_a"), op.values_of("scale_b")
+    if len(left) != 1 or len(right) != 1 or op.values_of("scale_result"):
+        return False
+    is_by_row = left[0].shape[1:] == (1,) and right[0].shape[:-1] == (1,)
+    is_whole = left[0].numel == right[0].numel == 1
+    is_packed = any(str(value.dtype).endswith("_x2") for value in op.input_values)
+    return (is_by_row or is_whole) and left[0].dtype == torch.float32 and not is_packed
 
 
 def _attention(op: Op) -> str | None:

@@ -1,0 +1,1 @@
+"""`opdiff doctor`: what works on a device."""
