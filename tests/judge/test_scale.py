@@ -221,9 +221,11 @@ def test_settling_stretches_by_their_hashes_changes_no_report(eps, tolerance, mo
 
 def test_damage_is_found_where_the_hashes_agree():
     x = torch.arange(100_000.0)
-    reference, candidate = (trace_of(lambda: [x * n for n in range(2, 12)]) for _ in range(2))
+    reference, candidate = (
+        trace_of(lambda: [(x * n).sin() for n in range(2, 12)]) for _ in range(2)
+    )
     content = bytearray(candidate.read_bytes())
-    content[content.index((x * 7)[-9:].numpy().tobytes())] ^= 1
+    content[content.index((x * 7).sin()[-9:].numpy().tobytes())] ^= 1
     candidate.write_bytes(content)
     with pytest.raises(opdiff.TraceError, match="checksum"):
         opdiff.compare(reference, candidate)

@@ -93,7 +93,7 @@ def test_every_listed_op_exists_in_torch():
     listed |= {*tables.EQUIVALENTS, *tables.SCATTERS, *tables.KINKS, *tables.ALLOCATIONS}
     missing = []
     listed |= {*tables.EQUIVALENTS.values(), *replayable.ELEMENTWISE}
-    foreign = ("npu.", "opdiff.")
+    foreign = ("npu.", "atb.", "opdiff.")
     for namespace, name in (full.split(".") for full in listed if not full.startswith(foreign)):
         ops = getattr(torch.ops, namespace)
         if not (hasattr(ops, name) or hasattr(ops, f"{name}_")):

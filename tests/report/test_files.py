@@ -231,6 +231,7 @@ def test_a_bad_destination_is_refused_before_the_work(cli, flag):
     trace = trace_of(torch.ones(2).exp).rename("golden")
     before = trace.read_bytes()
     Path("link").symlink_to(trace)
+    Path("damaged.h5").write_bytes(before[:-1])
     refusals = {
         "golden": "would overwrite golden",
         "link": "would overwrite link",
@@ -242,7 +243,7 @@ def test_a_bad_destination_is_refused_before_the_work(cli, flag):
         "r.json": "both name r.json",
     }
     for path, cause in refusals.items():
-        done = cli("compare", "missing.h5", "missing.h5", "--json", "r.json", flag, path)
+        done = cli("compare", "damaged.h5", "damaged.h5", "--json", "r.json", flag, path)
         assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
     with pytest.raises(opdiff.OpdiffError, match="would overwrite"):
         getattr(opdiff.check(trace), f"write_{flag[2:]}")(trace)

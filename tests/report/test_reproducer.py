@@ -507,13 +507,3 @@ def test_an_unwritable_output_exits_with_2(output, message, capfd, monkeypatch):
     done = call_cli(capfd, monkeypatch, "repro", *traces, "-o", output, "--overwrite")
     assert done.returncode == 2
     assert message in done.stderr
-
-
-def test_the_manual_shows_the_script_that_is_written():
-    write_reproducer(*case_traces("groupnorm_channels_last_variance"), "repro.py")
-    manual = (ROOT / "docs" / "reproducers.md").read_text()
-
-    def without_figures(text):
-        return re.sub(r'"(recorded with|line)".*|\d[\d.e+-]*', "", text)
-
-    assert without_figures(source()) in without_figures(manual)

@@ -334,7 +334,7 @@ class Linker:
         op, registered = pair.candidate, traits.registration(pair.candidate)
         past = [each for each in found if each.score > 1]
         if (own := Tolerance(registered.rtol, registered.atol)).is_given and not pair.draws:
-            outside = dataclasses.replace(pair, tolerance=own).outside
+            outside = dataclasses.replace(pair, tolerance=own, figures=None).outside
             past = [each for each in found if outside and each.values == outside[0]]
         elif past and (right := self._right_side(pair)) and self._estimates:
             errors = self._input_errors(pair, inputs)
