@@ -142,6 +142,14 @@ def attend(scale):
     Attending(scale)(torch.randn(2, 8, 64) * 4).square().mean().backward()
 
 
+def test_what_is_identical_to_its_sketch_is_not_replayed(monkeypatch):
+    torch.manual_seed(0)
+    with opdiff.record("sketches.h5", level="sketch"):
+        attend(0.25)
+    monkeypatch.setattr("opdiff._compare.examining.check_ops", None)
+    assert_match(opdiff.compare("sketches.h5", trace_of(attend, 0.25)))
+
+
 def test_twins_run_only_where_the_sides_differ(monkeypatch):
     monkeypatch.setattr(pairing, "Twins", type("Refused", (), {}))
     report = opdiff.compare(trace_of(attend, None), trace_of(attend, 0.25))

@@ -53,7 +53,8 @@ def compare_traces(
         links = Links(graphs, rows := align(reference, candidate))
         are_equal = identical.equal_rows(reference, candidate, rows)
         columns: dict[Side, Table] = {"reference": rows.reference, "candidate": rows.candidate}
-        examination = Examination(graphs, columns, ~are_equal, tolerance)
+        are_passed = are_equal | identical.equal_to_sketches(reference, candidate, rows)
+        examination = Examination(graphs, columns, ~are_passed, tolerance)
         checks = examination.checks
         estimator = None if links.can_be_rerun or tolerance.is_given else Estimator(links)
         walk = Walk(links, Linker(links, checks, tolerance, estimator), are_equal)

@@ -36,10 +36,21 @@ def equal_rows(reference: Trace, candidate: Trace, rows: Rows) -> Table:
     return are_equal
 
 
+def equal_to_sketches(reference: Trace, candidate: Trace, rows: Rows) -> Table:
+    """The same where only one side has its tensors, as against a golden."""
+    are_equal = np.zeros(len(rows), bool)
+    if reference.level != candidate.level:
+        for at in np.flatnonzero((rows.reference != NONE) & (rows.candidate != NONE)).tolist():
+            ops = reference[int(rows.reference[at])], candidate[int(rows.candidate[at])]
+            pair = Pair(*ops, True, Tolerance())
+            are_equal[at] = pair.is_identical and _are_plain(*ops)
+    return are_equal
+
+
 def _are_plain(reference: Op, candidate: Op) -> bool:
     """For ops of these two forms whose outputs have the same bytes."""
     pair = Pair(reference, candidate, True, Tolerance())
-    outputs = list(zip(reference.output_values, candidate.output_values, strict=True))
+    outputs = list(zip(reference.output_values, candidate.output_values, strict=False))
     return (
         all(map(is_ordinary, pair.ops))
         and pair.outputs == outputs
