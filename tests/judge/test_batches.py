@@ -16,6 +16,7 @@ import opdiff
 from opdiff._check import batching
 from opdiff._check.rating import judge_op
 from opdiff._check.replay import plain_torch
+from opdiff._compare import examining
 from opdiff._evidence.metrics import Tolerance, measure
 from opdiff._evidence.stacks import measure_stacks
 from opdiff._findings.figures import are_known, as_metrics
@@ -146,8 +147,15 @@ def test_what_is_identical_to_its_sketch_is_not_replayed(monkeypatch):
     torch.manual_seed(0)
     with opdiff.record("sketches.h5", level="sketch"):
         attend(0.25)
-    monkeypatch.setattr("opdiff._compare.examining.check_ops", None)
+    checked, check = set(), examining.check_ops
+
+    def noting(graph, indices, *rest):
+        checked.add(graph.trace[int(indices[0])].name)
+        return check(graph, indices, *rest)
+
+    monkeypatch.setattr(examining, "check_ops", noting)
     assert_match(opdiff.compare("sketches.h5", trace_of(attend, 0.25)))
+    assert checked == {"aten.uniform_"}  # whose tensor was uninitialised
 
 
 def test_twins_run_only_where_the_sides_differ(monkeypatch):
