@@ -72,6 +72,13 @@ def test_wrong_element_is_located():
     assert "element [6, 0]" in report.culprit.message
 
 
+def test_the_figures_are_of_the_element_that_the_message_names():
+    culprit = against_float64(planted("gelu", scaled(1e-3), call=0)).culprit
+    error = culprit.error
+    assert f"element {list(error.worst_index)}" in culprit.message
+    assert error.worst_candidate == pytest.approx(error.worst_reference * 1.001, rel=1e-5)
+
+
 def test_repeats_are_one_finding_and_the_earliest_fault_comes_first():
     with planted("gelu", scaled(1e-4)), planted("native_layer_norm_backward", scaled(0.5), call=1):
         wrong = trace_on(build, "cpu", backward=True)

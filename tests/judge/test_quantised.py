@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from support import assert_match
+from faults import one_element, planted
+from support import assert_match, trace_of
 from torch import nn
 
 import opdiff
@@ -156,3 +157,37 @@ def test_rounding_that_leaves_nothing_is_no_quantising():
         return (x * 0.01).round().clamp(-127, 127) / 0.01
 
     assert opdiff.diff(lambda x: x * 1.0, crushed, inputs()).culprit.side == "candidate"
+
+
+FAKED = {
+    "by tensor": lambda x, s: torch.fake_quantize_per_tensor_affine(x, s, 3, -128, 127),
+    "by tensors": lambda x, s: torch.fake_quantize_per_tensor_affine(
+        x, torch.tensor([s]), torch.tensor([3], dtype=torch.int32), -128, 127
+    ),
+    "by channel": lambda x, s: torch.fake_quantize_per_channel_affine(
+        x, torch.linspace(s, 2 * s, 64), torch.arange(64, dtype=torch.int32) % 5, 1, -128, 127
+    ),
+}
+
+
+@pytest.mark.parametrize("fake", FAKED.values(), ids=FAKED)
+def test_fake_quantisation_is_rounding_unless_it_clips(fake):
+    model, x = network(), inputs().requires_grad_()
+    comparison = opdiff.Comparison(backward=True)
+    assert_match(comparison.diff(model, lambda x: model(fake(x, 0.04)), x))
+    culprit = comparison.diff(model, lambda x: model(fake(x, 0.012)), x).culprit
+    assert "fake_quantize" in culprit.op and culprit.cause == "structure"
+
+
+@pytest.mark.parametrize("fake", FAKED.values(), ids=FAKED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fake_quantisation_may_round_a_tie_either_way(fake, dtype):
+    ties = (torch.arange(-160, 160).view(-1, 1).expand(-1, 64) + 0.5) * 0.03
+    x = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), inputs()]).to(dtype)
+    assert_match(opdiff.check(trace_of(fake, x, 0.03)))
+
+
+def test_a_wrong_fake_quantisation_is_a_wrong_kernel():
+    fault = planted("fake_quantize_per_tensor_affine_cachemask", one_element(0.05))
+    trace = trace_of(FAKED["by tensor"], inputs(), 0.04, fault=fault)
+    assert opdiff.check(trace).culprit.cause == "kernel"

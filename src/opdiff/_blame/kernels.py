@@ -44,7 +44,12 @@ def kernel_finding(check: Check, subject: str, closing: str = "", **extras: Any)
         rtol = 2 * working_unit(value.dtype)
         error = measure(exact, got, Tolerance(rtol, judgement.allowed if rtol else 0.0))
         evidence = _evidence(judgement, got, error.share_off)
-        error = dataclasses.replace(error, worst_index=_in_whole(judgement, error.worst_index))
+        error = dataclasses.replace(  # the worst for its budget, which the message names
+            error,
+            worst_index=_in_whole(judgement, judgement.element),
+            worst_reference=as_comparable(exact[judgement.element]).item(),
+            worst_candidate=as_comparable(got[judgement.element]).item(),
+        )
     if len(op.output_values) > 1:
         subject += f" (output {judgement.position})"
     message = f"{subject} is wrong. {evidence} {closing}".rstrip()

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from opdiff._check.replay import Reader, replay
 from opdiff._graph.parts import Part
-from opdiff._ops import traits
+from opdiff._ops import fake_quantising, traits
 from opdiff._ops.numbers import is_inexact
 from opdiff._trace import Value
 
 ROUNDS = ("aten.round", "aten.round_")
 FUSED = ("npu.npu_dynamic_quant",)  # whose formulas do not round where codes are floats
+FAKED = tuple(fake_quantising.FORMULAS)
 CLAMPS = ("aten.clamp", "aten.clamp_min", "aten.clamp_max", "aten.clip")
 SHIFTS = ("aten.add", "aten.sub")
 
@@ -39,7 +40,7 @@ def in_floats(part: Part, read: Reader) -> dict[Value, Tensor]:
     """By each output, as a float: what the op gives if its narrow integers are floats too."""
     op = part.op
     inputs, outputs = (tuple(map(_as_float, own)) for own in (op.input_values, op.output_values))
-    arguments = dict(op.arguments)
+    arguments = {**op.arguments, "rounds": False} if op.name in FAKED else dict(op.arguments)
     if arguments.get("dtype") is not None and is_inexact(outputs[0].dtype):
         arguments["dtype"] = torch.float64
     op = dataclasses.replace(op, input_values=inputs, output_values=outputs, arguments=arguments)

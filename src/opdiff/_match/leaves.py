@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.twin import Start, Twin
-from opdiff._check.unrounding import FUSED, ROUNDS
+from opdiff._check.unrounding import FAKED, FUSED, ROUNDS
 from opdiff._evidence.blind import blind_bound
 from opdiff._evidence.constants import same_data
 from opdiff._evidence.metrics import gap, is_mask, same_bytes, value_gap
@@ -157,7 +157,7 @@ class Leaves:
         for side in SIDES:
             weights, graph = rest[other(side)], self._graphs[side]
             theirs = self._graphs[other(side)].trace
-            if not any(op for name in (*ROUNDS, *FUSED) for op in theirs.named(name)):
+            if not any(op for name in (*ROUNDS, *FUSED, *FAKED) for op in theirs.named(name)):
                 starts[side].quantisers = self.quantisers[side] = quantisers(graph)
             self.quantised[side] = list(quantised_copies(list(weights.values()), graph))
             for weight, code, restored, parameters in self.quantised[side]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.replay import obstacle
-from opdiff._check.unrounding import CLAMPS, FUSED, ROUNDS, SHIFTS
+from opdiff._check.unrounding import CLAMPS, FAKED, FUSED, ROUNDS, SHIFTS
 from opdiff._evidence.metrics import value_gap
 from opdiff._graph.graph import Graph
 from opdiff._ops import traits
@@ -64,10 +64,10 @@ def quantisers(graph: Graph) -> set[int]:
                 versions.update(value.version for value in later.output_values)
         return bool(before and traits.functional_name(before.name) in CLAMPS)
 
-    rounds = [op for name in ROUNDS for op in graph.trace.named(name) if not obstacle(op)]
+    rounds = [op for name in ROUNDS + FAKED for op in graph.trace.named(name) if not obstacle(op)]
     fine = (op for op in rounds if value_gap(op.input_values[0], op.output_values[0]) < RUINED)
     fused = (op for name in FUSED for op in graph.trace.named(name))
-    return {op.index for op in (*filter(is_one, fine), *fused)}
+    return {op.index for op in (*(op for op in fine if op.name in FAKED or is_one(op)), *fused)}
 
 
 def quantised_copies(weights: Sequence[Value], graph: Graph) -> Iterator[Quantised]:

@@ -33,7 +33,7 @@ ABRUPT = names("""
     elu_backward threshold grid_sampler_2d_backward grid_sampler_3d_backward
     floor ceil round trunc frac sign sgn heaviside remainder fmod floor_divide histc
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
-    fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
     _fused_moving_avg_obs_fq_helper atan2 angle
 """)
 # Add a step of about the size of this argument, whose direction is noise where a gradient is.

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from opdiff._ops import attention, npu, npu_attention, npu_decoding, npu_experts
+from opdiff._ops import attention, fake_quantising, npu, npu_attention, npu_decoding, npu_experts
 from opdiff._trace import Op
 
 _MOST_SCORES = 1 << 32  # they are computed in blocks, so this bounds time rather than memory
@@ -23,6 +23,8 @@ def uncovered(op: Op) -> str | None:
         return npu_decoding.uncovered(op)
     if op.name in npu_experts.FORMULAS:
         return npu_experts.uncovered(op)
+    if op.name in fake_quantising.FORMULAS and torch.float64 in (v.dtype for v in op.output_values):
+        return "float32 arithmetic on float64"
     if op.name == "aten._scaled_mm" and not _has_plain_scales(op):
         return "scales by block, or of the result"
     if op.name.removesuffix("_") in npu.CASTS and arguments.get("input_dtype") is not None:
