@@ -28,6 +28,7 @@ from fuzzing.editing import FORMS, Editable
 
 import opdiff
 from opdiff._cli import app, crashes
+from opdiff._trace.schema import VERSION_WITH_RECIPES
 
 PROGRAM = typer.main.get_command(app)
 BATCH = 100  # cases in one process
@@ -82,7 +83,8 @@ def spoil(choose, trace, path, form):
     if choose.random() < 0.06:
         path.write_bytes(mutations.bytes_of(choose, trace.write(path, form).read_bytes()))
         return "damaged bytes"
-    mutation = choose.choice(mutations.OF_TRACES)
+    spoils_a_recipe = trace.version == VERSION_WITH_RECIPES and choose.random() < 0.4
+    mutation = mutations.recipe if spoils_a_recipe else choose.choice(mutations.OF_TRACES)
     done = [mutation(choose, trace) for _ in range(4 if mutation in mutations.MILD else 1)]
     trace.write(path, form)
     return done

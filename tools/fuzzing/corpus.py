@@ -93,6 +93,40 @@ def large(dtype):
     return lambda: functional.layer_norm(x.tanh() + x[0], (1024,)).softmax(-1) @ weight
 
 
+def repeated(dtype):
+    """Ops of one form, which are judged as a batch, and a kernel outside the dispatcher."""
+    x, weight = torch.randn(4, 2, 4, 4).to(dtype), torch.randn(2, 2, 3, 3).to(dtype)
+    rows = torch.tensor([2, 0, 3, 1])
+
+    def run():
+        y, cache = x, torch.empty(6, 32, dtype=dtype)
+        for step in range(4):
+            y = functional.avg_pool2d(functional.conv2d(y, weight, padding=2), 3, 1)
+            y = functional.layer_norm((y @ x).tanh(), (4,)).softmax(-1).index_select(0, rows)
+            y = torch.where(y > 0.2, y, y.flip(0)).mul_(2)
+            cache[step] = torch.cat([y, y]).sum(0).flatten()
+        with opdiff.opaque("triton::negate", y):
+            out = torch.empty(y.shape)
+            out.numpy()[:] = -y.float().numpy()
+        return out.sum() + cache[:4].sum()
+
+    return run
+
+
+def made(dtype):
+    """Buffers that are stored as recipes: of each operation, in a chain, and patched."""
+    x, row = torch.randn(128, 512).to(dtype), torch.randn(512).tanh().to(dtype)
+
+    def run():
+        y = ((x + row.tanh()) * 3 - x) / 7
+        y[:2] = 0
+        table = torch.zeros(128, 1024, dtype=dtype)
+        table[5, :512] = y[9]
+        return table.sum(0)
+
+    return run
+
+
 def compiled(dtype):
     model = torch.compile(nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)).to(dtype))
     x = torch.randn(12, 16).to(dtype)
@@ -110,8 +144,8 @@ def build(folder):
         train(idle, [], steps=1, recording=opdiff.record(recorded))
     dumps = [tuple(folder / "dumps" / name for name in pair) for pair in DUMP_PAIRS]
     pairs = []
-    for program in (images, text, assorted, indexing, large, compiled):
-        for level in ("full", "sketch"):
+    for program in (images, text, assorted, indexing, large, repeated, made, compiled):
+        for level in ("full", "sketch")[: 1 + (program is not made)]:
             reference = _recorded(folder, program, level, torch.float32, is_faulty=False)
             pairs.append((reference, _recorded(folder, program, level, torch.float32, True)))
             if program is not compiled:

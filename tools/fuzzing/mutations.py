@@ -7,10 +7,13 @@ import zipfile
 
 import numpy as np
 import torch
+import xxhash
 
 from opdiff._ops import replayable
+from opdiff._trace import recipes
 from opdiff._trace.arguments import decode
 from opdiff._trace.limits import parse_json
+from opdiff._trace.schema import RECIPE
 
 NUMBERS = [
     0,
@@ -266,6 +269,45 @@ def strides(random, trace):
     return "strides"
 
 
+def alike(random, trace):
+    """The ops of one line are spoiled in one way, so that they are still judged as a batch."""
+    mutation = random.choice([every_call, every_name, every_tensor, shapes, strides, sizes])
+    keys = trace["ops"][["name", "site", "arguments", "inputs", "outputs"]].tolist()
+    done, firsts = mutation(random, trace), {}
+    for key, op in zip(keys, trace["ops"], strict=True):
+        first = firsts.setdefault(key, op)
+        for column in ("name", "overload", "arguments"):
+            op[column] = first[column]
+        for value, model in zip(trace.operands(op), trace.operands(first), strict=True):
+            value["layout"] = model["layout"]
+    return f"alike: {done}"
+
+
+def recipe(random, trace):
+    """With a right checksum of its own, so that it is followed."""
+    buffers = trace["buffers"]
+    if not len(made := np.flatnonzero(buffers["base"] == RECIPE)):
+        return "nothing"
+    number, kind = int(random.choice(made)), random.randrange(5)
+    row, data = buffers[number], trace.stored(number)
+    old, rest = recipes.Recipe(*recipes.HEADER.unpack_from(data)[1:]), data[recipes.HEADER.size :]
+    near = [number, number - 1, random.randrange(len(buffers)), 4, 8, random.choice(NUMBERS)]
+    digest, new = (row["hash_high"], row["hash_low"]), old
+    if kind < 2:
+        new = old._replace(**{random.choice(old._fields): random.choice(near)})
+    elif kind == 2:
+        rest = bytes_of(random, rest or bytes(64))
+    elif kind == 3:
+        row["size"] = random.choice([row["size"] + random.choice([1, 4, 1024]), 1 << 24, *NUMBERS])
+    else:  # zeros, which cost the file next to nothing
+        row["size"] = size = random.choice([int(row["size"]), 1 << 24])
+        new, rest = recipes.Recipe(recipes.MOSTLY_ZEROS), bytes(size // 1024 + size % 1024)
+        digest = divmod(xxhash.xxh3_128_intdigest(bytes(size)), 1 << 64)
+    trace.store(number, new.packed(bytes(rest)))
+    row["hash_high"], row["hash_low"] = digest
+    return f"buffer {number} of {row['size']} bytes is {new}, change {kind}"
+
+
 def note(random, trace):
     row = _row(random, trace, "notes")
     row["content"] = trace.add_string(data := spoiled_json(random, trace.json(row["content"])))
@@ -319,7 +361,7 @@ MILD = sizes, elements, operand  # seldom refused, so a case takes several
 OF_TRACES = [
     *[cell] * 4, *[arguments] * 2, *[layout] * 2, *[sizes] * 2, *[elements] * 2, *[every_name] * 2,
     *[every_call] * 5, *[every_tensor] * 5, operand, operand, note, note, swell, rows,
-    *[indices, shapes, strides] * 5,
+    *[indices, shapes, strides] * 5, *[alike] * 5,
 ]  # fmt: skip
 
 
