@@ -159,6 +159,7 @@ def main():
     parser.add_argument("--pairs", default="", help="spoil only the traces whose name holds this")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a fork would wait for threads it lacks
     crashes.reported = contextlib.nullcontext  # the last guard would hide what got past the others
     outcomes = Counter()
     with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:

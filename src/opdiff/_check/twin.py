@@ -149,7 +149,8 @@ class Twin(Rerun):
 
     def _compute(self, part: Part, *, has_garbage: bool = False) -> dict[int, Tensor]:
         op = part.op
-        if self._is_paired and (traits.is_loss_scaling(op) or traits.is_unscaling(op)):
+        is_scaling = traits.is_loss_scaling(op) or traits.is_unscaling(op)
+        if self._is_paired and is_scaling and part.inputs:
             return {position: self.read(part.inputs[0]) for position in part.outputs}
         is_bookkeeping = traits.is_grad_scalers(op) and not any(v.shape for v in op.output_values)
         if is_bookkeeping and not traits.is_loss_scaling(op):

@@ -132,10 +132,11 @@ def _absolute_error(
     if name in sensitivity.SHIFTING:
         return relative * size + shift
     gain = 1.0
-    if {"query", "key"} <= part.op.arguments.keys():  # attention exponentiates its scores
-        query, key = (part.op.values_of(each)[0] for each in ("query", "key"))
+    if len(scored := [*part.op.values_of("query"), *part.op.values_of("key")]) == 2:
+        query, key = scored  # attention exponentiates its scores
         width = query.shape[-1] if query.shape else 1
-        scale = part.op.arguments.get("scale") or width**-0.5
+        given = part.op.arguments.get("scale")
+        scale = given if given and isinstance(given, int | float) else max(width, 1) ** -0.5
         gain += abs(scale) * math.sqrt(width) * rms_of(trace, query) * rms_of(trace, key)
     relative += _lined_up_error(trace, part.op, inputs, output)
     return relative * gain * max(size, _size_of_terms(trace, part, name, inputs, output))

@@ -296,7 +296,7 @@ def _seeds_backward(op: Op) -> bool:
 def _handed_over(graph: Graph, op: Op) -> Iterator[Result]:
     """A number that Python reads, or a loss that is differentiated."""
     for value in op.input_values[:1]:
-        if (maker := graph.writer(value)) and traits.is_loss_scaling(maker):
+        if (maker := graph.writer(value)) and traits.is_loss_scaling(maker) and maker.input_values:
             maker = graph.writer(value := maker.input_values[0])
         if maker and value.numel == 1 and not traits.is_grad_scalers(maker):
             kind = "tensor" if op.output_values else _kind(op)

@@ -26,7 +26,7 @@ from opdiff._match.numbers import Numbers, Sample, sample_of
 from opdiff._match.pairs import ValuePair
 from opdiff._match.twins import Twins
 from opdiff._ops import replayable, traits
-from opdiff._ops.numbers import as_float64
+from opdiff._ops.numbers import as_float64, is_raw
 from opdiff._thresholds import SAME_PROGRAM
 from opdiff._trace import Op, Value, Version
 
@@ -84,7 +84,8 @@ def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | N
     """None where the way to the result is too long to hold in memory."""
     results, graphs = dict(zip(SIDES, values, strict=True)), links.graphs
     routes = {side: route_to(graphs[side], [results[side]]) for side in SIDES}
-    if any(v.skipped or not v.numel for v in values) or max(map(len, routes.values())) > _MOST_OPS:
+    has_numbers = all(v.numel and not (v.skipped or is_raw(v.dtype)) for v in values)
+    if not has_numbers or max(map(len, routes.values())) > _MOST_OPS:
         return None
     sizes = {side: _size(graphs[side], routes[side]) for side in SIDES}
     if max(sizes.values()) > _MOST_ELEMENTS:
