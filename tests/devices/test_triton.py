@@ -58,6 +58,12 @@ def test_a_write_of_the_bytes_that_were_there_is_not_lost(own):
         assert torch.equal(first, second)
 
 
+def test_rows_that_a_kernel_did_not_write_are_not_stored(own):
+    with opdiff.open(own / "own-half.h5") as trace:
+        (launch,) = trace.named("triton.softmax_forward")
+        assert launch.outputs[0].sum(1).round().tolist() == [1, 1, 0, 0]
+
+
 def test_a_bug_names_its_kernel_forward_or_backward(own):
     assert_each_bug_names_its_kernel(own, "own", 2)
 

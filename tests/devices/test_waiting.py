@@ -41,3 +41,8 @@ def test_what_arrives_late_is_what_the_op_gave(reports):
 @pytest.mark.parametrize("case", ["spoilt at once", "spoilt later"])
 def test_a_write_from_outside_is_not_blamed_on_the_op_that_read_it(cases, case):
     assert [finding["op"] for finding in cases[case]["findings"]] == ["opdiff.opaque_write"]
+
+
+def test_only_the_half_that_outside_code_wrote_is_stored(reports):
+    assert reports["full"]["half filled"]["halves"] == [5000, 0]
+    assert [cases["half filled"]["verdict"] for cases in reports.values()] == ["match"] * 2

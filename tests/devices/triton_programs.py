@@ -118,6 +118,11 @@ def own():
     with opdiff.record("own-stale.h5"):
         for _ in range(2):  # `empty` is apt to give out the block that already has the result
             Softmax.apply(x).sum()
+    torch.use_deterministic_algorithms(True)  # `empty` then holds NaNs
+    with opdiff.record("own-half.h5"):
+        softmax_forward[(2,)](x, out := torch.empty(4, 24), torch.empty(7), 24)
+        out[:2].sum()
+    torch.use_deterministic_algorithms(False)
     record_with_bugs(record, "own", OWN_BUGS)
 
 

@@ -108,7 +108,11 @@ def repeated(dtype):
         with opdiff.opaque("triton::negate", y):
             out = torch.empty(y.shape)
             out.numpy()[:] = -y.float().numpy()
-        return out.sum() + cache[:4].sum()
+        torch.use_deterministic_algorithms(True)  # so that `empty` holds NaNs, and never zeros
+        half = torch.empty(y.shape)
+        torch.use_deterministic_algorithms(False)
+        half.numpy()[:2] = out.numpy()[:2]
+        return half[:2].sum() + cache[:4].sum()
 
     return run
 

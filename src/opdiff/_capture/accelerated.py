@@ -7,12 +7,13 @@ A device that cannot compute that checksum rightly is read at once, as the CPU i
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdiff._capture.backlog import MOST_BYTES
 from opdiff._capture.memory import Memory, Span
-from opdiff._devices.backend import backend_of
-from opdiff._trace.schema import NONE
+from opdiff._devices.backend import backend_of, host_bytes
+from opdiff._trace.schema import NONE, Bytes
 from opdiff._trace.sketches import storage_checksum, unobserved
 from opdiff._trace.writer import TraceWriter
 
@@ -25,10 +26,19 @@ class DeviceMemory(Memory):
         self._backlog.settle()
         return super().duplicate()
 
-    def allocate(self, tensor: torch.Tensor) -> None:
-        self._unwritten = True
-        if not self._take_checksum(tensor):
-            super().allocate(tensor)
+    def _copy(self, tensor: torch.Tensor) -> Any:
+        """It is fetched only if code outside the dispatcher writes here."""
+        with unobserved():
+            is_small = 0 < self.size <= MOST_BYTES
+            snapshot = backend_of(tensor.device).snapshot(tensor) if is_small else None
+            return super()._copy(tensor) if snapshot is None else snapshot
+
+    def _garbage_on_host(self) -> Bytes:
+        if isinstance(self._garbage, torch.Tensor):
+            with unobserved():
+                data = host_bytes(self._garbage, 0, self._garbage.nbytes)[: self.size]
+            self._garbage = np.pad(data, (0, self.size - len(data)))
+        return super()._garbage_on_host()
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         is_checked, snapshot = self._take_checksum(tensor), None

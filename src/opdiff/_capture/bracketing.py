@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opdiff._capture.mode import active_mode, is_tracing, muted
+from opdiff._capture.mode import active_mode, muted
+from opdiff._capture.quiet import is_tracing
 from opdiff._capture.signatures import Signature
 from opdiff._errors import OpdiffError
 

@@ -20,8 +20,9 @@ from opdiff._capture.compiled import dynamo
 from opdiff._capture.compiled.calls import CallRecorder
 from opdiff._capture.distributed.dispatch import Distributed
 from opdiff._capture.launches import follow_launches
-from opdiff._capture.mode import RecordingMode, active_mode, is_tracing, pushed
+from opdiff._capture.mode import RecordingMode, active_mode
 from opdiff._capture.patching import replace
+from opdiff._capture.quiet import is_tracing, pushed
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.steps import mark_closure
 

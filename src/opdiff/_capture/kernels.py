@@ -54,7 +54,10 @@ def _off_for_the_caller() -> DispatchKeySet:
         return torch._C._dispatch_tls_local_exclude_set()
 
 
-def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_kernel(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keys: DispatchKeySet | None = None
+) -> Any:
+    """`keys` choose the kernel, in the place of the arguments and the thread's modes."""
     if (facts := _known.get(id(func))) is None:
         if isinstance(func, torch._ops.HigherOrderOperator):  # dispatched in Python, no key is off
             return func(*args, **kwargs)
@@ -66,7 +69,7 @@ def run_kernel(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if "device" in kwargs and _enters_a_graph(args, kwargs["device"]):
         excluded -= _FUNCTIONALIZE - _off_for_the_caller() - included
     with torch._C._ForceDispatchKeyGuard(included, excluded):
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if keys is None else func.redispatch(keys, *args, **kwargs)
     if facts.non_blocking_place is not None:
         _await_copy(facts.non_blocking_place, args, kwargs, result)
     return result

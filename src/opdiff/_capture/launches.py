@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from opdiff._capture.compiled.dynamo import never_compile
-from opdiff._capture.mode import active_mode, is_tracing, muted
+from opdiff._capture.mode import active_mode, muted
+from opdiff._capture.quiet import is_tracing
 from opdiff._capture.signatures import Signature
 from opdiff._trace.schema import LAUNCH
 

@@ -1,7 +1,9 @@
 """Follows the bytes of one storage: what was stored of it, and what is still uninitialised."""
 
 import copy
-from typing import Any
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -22,11 +24,30 @@ SMALL = _PAGE = 1 << 16
 _SMALLEST_PATCHED = 1 << 12
 # Charged to each patch, so that a chain's length is bounded as well as its bytes.
 _PATCH_OVERHEAD = 1 << 10
+# Chance leaves a few scattered elements as they were: at most this share, and no run this long.
+_MOST_BY_CHANCE, _LONGEST_BY_CHANCE = 1 / 8, 64
 
 Span = tuple[int, Bytes]  # a position in a storage, and the bytes that were there
 Mask = npt.NDArray[np.bool_]
 Geometry = tuple[int, int]  # a layout's number, and an offset
 Seen = tuple[int, int, str | None]  # a value's row, its producer, and its label or None if outdated
+
+
+class Row(NamedTuple):
+    """Where a value lies in its storage. A tensor would keep that alive."""
+
+    extent: tuple[int, int]
+    dtype: torch.dtype
+    placing: tuple[Any, ...]
+    wants_sketch: bool
+
+
+@dataclass(slots=True)
+class Unproven:
+    """See `gaps.py`. `writer` is the op that left them, and `rows` are the values that have any."""
+
+    writer: int
+    rows: dict[int, Row] = field(default_factory=dict)
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -35,6 +56,13 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     if tensor.is_contiguous():
         return start, start + tensor.numel() * size
     return start, start + span(tensor.size(), tensor.stride()) * size
+
+
+def _under(tensor: torch.Tensor, flags: Mask) -> Mask:
+    """By element and byte, given a flag for each byte from the tensor's first on."""
+    size = tensor.element_size()
+    strides = (*(stride * size for stride in tensor.stride()), 1)
+    return np.lib.stride_tricks.as_strided(flags, (*tensor.size(), size), strides)
 
 
 def _page_hashes(data: Bytes) -> list[int]:
@@ -55,9 +83,11 @@ class Memory:
     has_content = False
     follows_filtered_ops = False
     may_be_filled = False  # by a kernel, with the very bytes that `empty` had left there
+    unproven: Unproven | None = None
     writes_under_way = 0  # on other threads, whose changes are not from outside
     # False when every byte was written, True when none was, else True for each that was not.
     _unwritten: bool | Mask = False
+    _garbage: Any = None  # the bytes as they were while some are unwritten, which shows a write
     _filler: npt.NDArray[Any] | None = None  # eight bytes to repeat in their place, or else zeros
     # Kept once a large storage is used in small parts, which then need not hash all of it.
     _pages: list[int] | None = None
@@ -87,13 +117,21 @@ class Memory:
     def is_initialised(self) -> bool:
         return self._unwritten is False
 
+    @property
+    def has_garbage(self) -> bool:
+        return self._garbage is not None
+
     def covered_by(self, tensor: torch.Tensor) -> bool:
         return tensor.nbytes >= self.size and byte_range(tensor) == (0, self.size)
 
     def allocate(self, tensor: torch.Tensor) -> None:
         """Garbage is not stored, but is hashed, to notice a write from outside the dispatcher."""
-        self._unwritten = True
-        self.digest = self._hash_whole(tensor)
+        self._unwritten, self._garbage = True, self._copy(tensor)
+        self._rehash(tensor, 0, self.size)
+
+    def note_write(self, writer: int) -> None:
+        self.writer, self.values = writer, {}
+        self.unproven = self.unproven and Unproven(self.unproven.writer)
 
     def store(self, tensor: torch.Tensor, writer: TraceWriter | None) -> None:
         if self.has_content:
@@ -105,6 +143,8 @@ class Memory:
             self._sketched.runs[tensor.dtype, (0, self.size)] = sketch
             self._sketched.is_covered = True
             return
+        if self._unwritten is not False and self._garbage is None:
+            self._garbage = self._copy(tensor)
         data = self._read(tensor)
         if writer and self.writes_under_way:  # or it could change between hashing and writing
             data = bytes(data)
@@ -252,13 +292,57 @@ class Memory:
     def mark_written(self, tensor: torch.Tensor | None, chosen: Mask | None = None) -> None:
         """The tensor's elements, or the chosen ones, are now initialised. None is the storage."""
         if self._unwritten is False:
-            return
+            return None
         if tensor is None or (chosen is None and self.covered_by(tensor)):
-            self._unwritten = False
-            return
+            return self._finish()
         self._unwritten_under(tensor)[... if chosen is None else chosen] = False
-        if not self._unwritten_bytes().any():
-            self._unwritten = False
+        return None if self._unwritten_bytes().any() else self._finish()
+
+    def mark_unwritten(self) -> None:
+        self._unwritten = True
+
+    def _finish(self) -> None:
+        self._unwritten, self._garbage, self.unproven = False, None, None
+
+    def mark_filled(self, tensor: torch.Tensor) -> None:
+        """Code that may write any of the tensor's elements has run. The changed ones it did."""
+        if self._unwritten is False or not tensor.numel():
+            return None
+        if self._filler is not None:  # these gaps are told by their zeros
+            self._filler, self.buffer = None, NONE
+        start, end = byte_range(tensor)
+        word, now = f"u{math.gcd(tensor.element_size(), 8)}", host_bytes(tensor, start, end)
+        is_same = self._garbage_on_host()[start:end].view(word) == now.view(word)
+        if not is_same.any():
+            return self.mark_written(tensor)
+        self._unwritten_bytes()[start:end] &= is_same.repeat(len(now) // len(is_same))
+        if not self._secrets(tensor).any():  # zeros are stored as zeros, written or not
+            return self.mark_written(tensor)
+        if self.unproven is None or self.covered_by(tensor):
+            self.unproven = Unproven(self.writer)
+        return None
+
+    def is_nearly_written(self, tensor: torch.Tensor) -> bool:
+        """Whether the gaps look like elements that were written with what they held."""
+        gaps = self._unwritten_under(tensor).ravel()
+        blocks = gaps[: len(gaps) - len(gaps) % _LONGEST_BY_CHANCE].reshape(-1, _LONGEST_BY_CHANCE)
+        secrets = self._secrets(tensor).ravel()
+        is_long = blocks.all(1) & secrets[: blocks.size].reshape(blocks.shape).any(1)
+        count = np.count_nonzero(secrets.reshape(-1, tensor.element_size()).any(1))
+        return bool(count <= _MOST_BY_CHANCE * tensor.numel() and not is_long.any())
+
+    def _secrets(self, tensor: torch.Tensor) -> Mask:
+        """For each byte of each element, whether it is unwritten and not zero."""
+        start, end = byte_range(tensor)
+        is_set = self._garbage_on_host()[start:end] != 0
+        return _under(tensor, self._unwritten_bytes()[start:end] & is_set)
+
+    def _copy(self, tensor: torch.Tensor) -> Any:
+        data = np.frombuffer(self._read(tensor), np.uint8)
+        return data.copy() if data.max(initial=0) else np.zeros(self.size, np.uint8)  # no pages
+
+    def _garbage_on_host(self) -> Bytes:
+        return self._garbage  # type: ignore[no-any-return]
 
     def mark_changed(self, tensor: torch.Tensor, before: Span) -> None:
         """A wrong scatter may write elements that it was not asked to."""
@@ -275,6 +359,12 @@ class Memory:
         self._unwritten = old is not False or self.size > previous.size
         if self._unwritten and (kept := min(previous.size, self.size)):
             self._unwritten_bytes()[:kept] = old if isinstance(old, bool) else old[:kept]
+        self.unproven = previous.unproven and Unproven(previous.unproven.writer)
+
+    def continue_from(self, previous: "Memory") -> None:
+        """It is the same memory, so a write since then shows against that one's garbage."""
+        self.mark_as(previous)
+        self._garbage = previous._garbage
 
     def state_of(self, tensor: torch.Tensor, chosen: Mask | None = None) -> int:
         if self._unwritten is False or not tensor.numel():
@@ -294,10 +384,7 @@ class Memory:
         return self._unwritten
 
     def _unwritten_under(self, tensor: torch.Tensor) -> Mask:
-        size = tensor.element_size()
-        strides = (*(stride * size for stride in tensor.stride()), 1)
-        first = self._unwritten_bytes()[byte_range(tensor)[0] :]
-        return np.lib.stride_tricks.as_strided(first, (*tensor.size(), size), strides)
+        return _under(tensor, self._unwritten_bytes()[byte_range(tensor)[0] :])
 
     def _whole_pages(self, start: int, end: int) -> tuple[int, int]:
         return start - start % _PAGE, min(end + -end % _PAGE, self.size)

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch._higher_order_ops
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opdiff._capture.allocations import run_watched
 from opdiff._capture.following import SELECTIONS
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.mirrors import view_behind
 from opdiff._capture.places import Scope
+from opdiff._capture.quiet import QuietMode, set_modes, user_modes
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature, signature_of
 from opdiff._trace.sketches import unobserved
@@ -22,25 +23,6 @@ ORDINARY = object()
 _ONLY_PLAIN = (torch.Tensor,), (torch.nn.Parameter,)
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _mode_of, _has_function_mode = torch._C._get_dispatch_mode, torch._C._is_torch_function_mode_enabled
-
-
-class QuietMode(TorchDispatchMode):
-    """A mode that leaves the compiler and higher-order ops working."""
-
-    supports_higher_order_operators = True
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()  # type: ignore[no-untyped-call]
-        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # before torch 2.8
-            for op in torch._ops._higher_order_ops.values():
-                op.py_impl(cls)(
-                    lambda mode, *a, _op=op, **k: mode.__torch_dispatch__(_op, (), a, k)
-                )
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Otherwise torch.compile would silently run eagerly, and `cond` would fail.
-        return True
 
 
 class RecordingMode(QuietMode):
@@ -85,7 +67,7 @@ class RecordingMode(QuietMode):
         else:
             call = recorder.begin(signature, kwargs, self.thread, self.scope, args)
             try:
-                result = run_kernel(func, args, kwargs)
+                result = self._run(signature, func, args, kwargs)
             except BaseException:
                 recorder.finish(call, None, raised=True)
                 raise
@@ -94,6 +76,11 @@ class RecordingMode(QuietMode):
             shown = result if is_tensor else recorder.mirrors.after(func, signature, {}, result)
             recorder.finish(call, shown)
         return result
+
+    def _run(self, signature: Signature, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if signature.is_custom and self.recorder.is_open:
+            return run_watched(func, args, kwargs, self.recorder.note_inside)
+        return run_kernel(func, args, kwargs)
 
     def write_back_weights(self) -> None:
         """As on other devices, an optimizer's step then updates the memory that has the name."""
@@ -124,8 +111,10 @@ class RecordingMode(QuietMode):
             return result
         call = recorder.begin(signature, shown, self.thread, self.scope)
         try:
-            run = recorder.synced.run if recorder.synced else None
-            result = run(signature, func, args, kwargs) if run else run_kernel(func, args, kwargs)
+            if recorder.synced:
+                result = recorder.synced.run(signature, func, args, kwargs, self._run)
+            else:
+                result = self._run(signature, func, args, kwargs)
         except BaseException:
             recorder.finish(call, None, raised=True)
             raise
@@ -155,16 +144,6 @@ def _leaves_the_host(args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
     return is_elsewhere or _leaves_the_host(kwargs.values(), {})
 
 
-def is_tracing() -> bool:
-    """Whether ops are running on fake tensors, to build a graph rather than to compute."""
-    return _mode_of(_FAKE) is not None
-
-
-def _modes() -> list[Any]:
-    depths = range(torch._C._len_torch_dispatch_stack())
-    return [torch._C._get_dispatch_stack_at(depth) for depth in depths]
-
-
 def active_mode(recorder: Recorder | None = None) -> RecordingMode | None:
     """The mode that records the calling thread. There is none inside an op or a compiled graph."""
     for depth in range(torch._C._len_torch_dispatch_stack()):
@@ -175,40 +154,18 @@ def active_mode(recorder: Recorder | None = None) -> RecordingMode | None:
     return None
 
 
-def _set_modes(modes: list[Any]) -> None:
-    for _ in _user_modes():
-        torch._C._pop_torch_dispatch_stack(None)
-    for mode in modes:
-        torch._C._push_on_torch_dispatch_stack(mode)
-
-
-def _user_modes() -> list[Any]:
-    """torch keeps its own, for tracing, below the others."""
-    return [mode for mode in _modes() if not hasattr(mode, "_mode_key")]
-
-
-@contextlib.contextmanager
-def pushed(mode: TorchDispatchMode) -> Iterator[None]:
-    """`with mode:` also saves and restores process-wide flags, which threads would tangle."""
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:  # the program may have entered modes of its own, and not left them yet
-        _set_modes([other for other in _user_modes() if other is not mode])
-
-
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """Ops take the path that they take without a recording."""
-    modes = _user_modes()
+    modes = user_modes()
     swap_for_this_node(None)
     try:
         yield
     finally:
-        _set_modes(modes)
+        set_modes(modes)
 
 
 def swap_for_this_node(replacement: TorchDispatchMode | None) -> None:
     """In a hook of an autograd node. Autograd itself puts the modes back before the next node."""
-    others = [mode for mode in _user_modes() if not isinstance(mode, RecordingMode)]
-    _set_modes([*others, replacement] if replacement else others)
+    others = [mode for mode in user_modes() if not isinstance(mode, RecordingMode)]
+    set_modes([*others, replacement] if replacement else others)

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ import xxhash
 from opdiff._capture.calls import Call, Correction, Distribution
 from opdiff._capture.following import Follower
 from opdiff._capture.forms import Forms
+from opdiff._capture.gaps import uses
 from opdiff._capture.kernels import run_kernel
 from opdiff._capture.mirrors import Mirrors
 from opdiff._capture.modules import OUTSIDE, ModulePath, Modules
@@ -32,7 +32,7 @@ from opdiff._ops.traits import functional_name
 from opdiff._trace import schema
 from opdiff._trace.arguments import encode
 from opdiff._trace.filters import Filter
-from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF
+from opdiff._trace.model import GRADIENT_OF, GRAPH_BUFFER, GRAPH_CALL, UNNAMED_LEAF, UNSEEN_GRAPH
 from opdiff._trace.schema import FOLLOWED, LAUNCH
 from opdiff._trace.writer import Place, TraceWriter
 
@@ -126,7 +126,7 @@ class Recorder:
                     if signature.multiplies:
                         self._note_switches(signature, tensors)
                     if (familiar := values.read_familiar(tensors)) is None:
-                        inputs = [values.read(t, place, signature.views) for t in tensors]
+                        inputs = self._read(signature, args, kwargs, tensors, place)
                     else:
                         inputs = familiar
             except BaseException as error:
@@ -187,7 +187,7 @@ class Recorder:
             values, place = self._values, call.where.place
             written, fresh = values.filled_from_outside(call.tensors, made)
             results = [*(call.tensors[at] for at in written), *fresh]
-            outputs = [values.observe(tensor, place, is_new=True) for tensor in results]
+            outputs = values.observe(results, place, is_sure=False)
             returned = encode(results[0] if len(results) == 1 else results, [])
             pairs = [[at, position] for position, at in enumerate(written)]
             self._write(call, self._forms.outcome(returned, pairs), outputs, False)
@@ -259,6 +259,8 @@ class Recorder:
                     if self._sieve and not self._values.is_recorded(tensor):
                         continue
                     value = self._values.read(tensor, place)
+                    if self._values.prove(tensor, place):
+                        value = self._values.read(tensor, place)
                     self._writer.result(path, self._writer.string(root), value, thread)
 
     def add_compiled(
@@ -279,12 +281,9 @@ class Recorder:
             signature = Signature(name, kind="compiled", may_draw=False)
             call = self._begin(signature, (), arguments, thread, scope)
             assert call is not None
-            old = set(map(id, kept))
-            place = call.where.place
-            outputs = [
-                self._values.observe(tensor, place, is_new=id(tensor) not in old, twin=twin)
-                for tensor, twin in zip_longest(results, twins)
-            ]
+            outputs = self._values.observe(
+                results, call.where.place, kept=kept, twins=twins, is_sure=name != UNSEEN_GRAPH
+            )
             self._write(call, self._forms.outcome(encode(results, []), []), outputs, False)
             return self._writer.op_count - 1
 
@@ -292,11 +291,18 @@ class Recorder:
         with self._bookkeeping():
             self._values.stand_in(copy, original)
 
-    def unfinished_sizes(self, tensors: Sequence[torch.Tensor]) -> set[int]:
-        """In bytes, of those storages of theirs that are partly uninitialised."""
+    def note_inside(self, signature: Signature, result: torch.Tensor) -> None:
         with self._bookkeeping():
-            found = filter(None, map(self._values.unfinished, tensors))
-            return {memory.size for memory in found if not memory.is_untouched}
+            if self.is_open:
+                self._values.note_inside(result, signature.allocates)
+
+    def watch_for_gaps(self) -> None:
+        self._values.gaps.watch()
+
+    def gapped_sizes(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+        with self._bookkeeping():
+            found = ((tensor, self._values.unfinished(tensor)) for tensor in tensors)
+            return self._values.gaps.sizes((t, memory) for t, memory in found if memory)
         return set()
 
     def note_kernel(self, source: str) -> str:
@@ -377,21 +383,45 @@ class Recorder:
             where = self._places.at_own_line(where)
         place = where.place
         form, tensors = self._forms.of(signature, args, kwargs)
-        read, views, chosen = self._values.read, signature.views, None
+        chosen = None
         if signature.scatters:
             name = functional_name(signature.name)
             chosen = self._values.before_scatter(name, signature.bind(args, kwargs))
         if signature.kind == "opaque":
             self._values.offer_again(tensors)
-        call = Call(signature, where, form, tensors, [read(t, place, views) for t in tensors])
+        call = Call(
+            signature, where, form, tensors, self._read(signature, args, kwargs, tensors, place)
+        )
         if form.written:
             written = [tensors[at] for at in form.written]
-            call.pending = self._values.prepare(written, signature.scatters, chosen)
+            call.pending = self._values.prepare(
+                written, signature.scatters, chosen, not signature.is_custom
+            )
         if signature.may_draw:
             call.note_generator(signature.bind(args, kwargs))
         if signature.multiplies:
             self._note_switches(signature, tensors)
         return call
+
+    def _read(
+        self,
+        signature: Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        place: Place,
+    ) -> list[int]:
+        values = self._values
+        inputs = [values.read(tensor, place, signature.views) for tensor in tensors]
+        if (
+            values.gaps.has_unproven
+            and not signature.views
+            and any(map(values.unfinished, tensors))
+        ):
+            used = uses(signature, signature.bind(args, kwargs))
+            if sum(values.prove(tensor, place, is_read) for tensor, is_read in used):
+                return [values.read(tensor, place) for tensor in tensors]
+        return inputs
 
     def _locate(self, signature: Signature, thread: int, scope: Scope | None) -> Whereabouts | None:
         """None for an op that the filter leaves out."""
@@ -457,6 +487,8 @@ class Recorder:
         if self._storing.zoom and signature.name != GRAPH_BUFFER:
             self._storing.count_op()
         if where.leaf is not None and outputs and self.distributed.makes_gradient(call):
+            if signature.views:  # autograd has taken it as it is, and it is now a result
+                self._values.prove(call.tensors[0], where.place)
             # torch 2.7 detaches a gradient twice.
             if signature.name != "aten.detach" or call.inputs != [self._last_gradient]:
                 self._add_gradient(self.shown(where.leaf), outputs[0], where.place)

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opdiff._capture.mode import active_mode, is_tracing
+from opdiff._capture.mode import active_mode
 from opdiff._capture.naming import held_tensors, pytree_leaves
+from opdiff._capture.quiet import is_tracing
 from opdiff._errors import OpdiffError
 from opdiff._trace.model import NAMED
 

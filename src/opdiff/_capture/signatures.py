@@ -27,6 +27,7 @@ class Signature:
     seeded: bool = False
     may_draw: bool = True
     multiplies: bool = False
+    is_custom: bool = False  # so it may write only a part of its outputs
     is_ordinary: bool = False  # it neither writes to an argument, nor allocates, nor draws
     is_self_contained: bool = False  # on real numbers, its kernel needs no dispatch key above it
 
@@ -90,6 +91,7 @@ def _describe(func: Any) -> Signature | None:
         seeded=seeded,
         may_draw=seeded or func.namespace != "aten",
         multiplies=name in PRODUCTS,
+        is_custom=func.namespace not in ("aten", "prims", *collectives.NAMESPACES),
         is_ordinary=func.namespace == "aten"
         and not (written or seeded or may_copy or name in tables.UNDECLARED_WRITES)
         and functional_name(name) not in tables.ALLOCATIONS,

@@ -30,6 +30,8 @@ _OUT_OF_REACH = (
     "attention use a target with +sdpa-math, or torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
 )
 
+Runner = Callable[[Signature, Any, Any, dict[str, Any]], Any]
+
 
 def _on_the_cpu(item: Any) -> Any:
     if isinstance(item, Tensor):
@@ -61,7 +63,7 @@ class SyncedRandomness:
         torch.manual_seed(0)
 
     def run(
-        self, signature: Signature, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, signature: Signature, func: Any, args: Any, kwargs: dict[str, Any], plainly: Runner
     ) -> Any:
         name = functional_name(signature.name)
         if name == "aten.native_dropout_backward" and args[1].dtype == torch.bool:
@@ -71,7 +73,7 @@ class SyncedRandomness:
         arguments = signature.bind(args, kwargs)
         is_dropout = name == "aten.native_dropout" and arguments["train"] is not False
         if not (name in _DRAWN_ON_THE_CPU or name == "aten.bernoulli" or is_dropout):
-            return self._run_as_it_is(signature.name, func, args, kwargs)
+            return self._run_as_it_is(signature, func, args, kwargs, plainly)
         with self._seeded(arguments.get("generator")) as reseed:
             before = tree_map(_on_the_cpu, arguments) if not is_dropout else {}
             result = run_kernel(func, args, kwargs)  # for its dtype, device and strides
@@ -117,11 +119,13 @@ class SyncedRandomness:
         key = generator._cdata, generator.initial_seed()  # type: ignore[attr-defined]
         return self._stand_ins.setdefault(key, torch.Generator().manual_seed(key[1]))
 
-    def _run_as_it_is(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_as_it_is(
+        self, signature: Signature, func: Any, args: Any, kwargs: dict[str, Any], plainly: Runner
+    ) -> Any:
         tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         device = next((tensor.device for tensor in tensors), torch.device("cpu"))
         before, stream = rng_fingerprint(device, None), torch.get_rng_state()
-        result = run_kernel(func, args, kwargs)
+        name, result = signature.name, plainly(signature, func, args, kwargs)
         if rng_fingerprint(device, None) != before:
             torch.set_rng_state(stream)
             with self._seeded(None):  # as the other side's one mask does, to keep later ones alike

@@ -4,6 +4,7 @@ import abc
 import itertools
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +14,8 @@ from xxhash import xxh3_128_intdigest
 from opdiff._capture.accelerated import DeviceMemory
 from opdiff._capture.arithmetic import arithmetic_of
 from opdiff._capture.backlog import Backlog
-from opdiff._capture.memory import SMALL, Geometry, Mask, Memory, Span, byte_range
+from opdiff._capture.gaps import Gaps
+from opdiff._capture.memory import SMALL, Geometry, Mask, Memory, Span, Unproven, byte_range
 from opdiff._capture.scatters import chosen_by, reads_what_it_writes
 from opdiff._capture.sketching import BATCHED
 from opdiff._capture.skipping import skip_reason, without_elements
@@ -39,8 +41,9 @@ class Held(Protocol):
 class _Entry(weakref.ref[torch.UntypedStorage]):
     """What is known of a live storage, whose Python object lives exactly as long as it does."""
 
-    __slots__ = "_address", "_bytes", "device", "key", "label", "memory"
+    __slots__ = "_address", "_bytes", "device", "inside", "key", "label", "memory"
     device: str  # the one that this is a host copy from, if any
+    inside: Memory | None  # as a custom op allocated it, until the program has it
     key: int
     label: str
     memory: Memory | None
@@ -67,6 +70,7 @@ class PendingWrite:
     memory: Memory | None
     before: Span | None
     chosen: Mask | None
+    is_sure: bool = True  # that it writes all of those
 
     def stayed_in_range(self) -> bool:
         """An `out=` argument may grow within its storage."""
@@ -94,6 +98,7 @@ class Values(abc.ABC):
         # A layout's number, its span, and whether it is contiguous.
         self._host_layouts: dict[tuple[Any, ...], tuple[int, int, bool]] = {}
         self._backlog = Backlog(writer)
+        self.gaps = Gaps(writer, self._backlog)
         self._checked_uses: dict[tuple[Any, ...], int] = {}  # and the last step of each
         self._sites_with_changes: set[int] = set()
         self._devices: set[torch.device] = set()
@@ -140,6 +145,32 @@ class Values(abc.ABC):
             memory.store_after_all(tensor, self._writer)
         return self._value(tensor, entry, geometry, NONE, is_used)
 
+    def prove(self, tensor: torch.Tensor, place: Place, is_read: bool = True) -> bool:
+        """Count its unproven elements as written, if it `is_read` or they are few. After `read`."""
+        memory = self.unfinished(tensor) if self.gaps.has_unproven else None
+        if not (memory and memory.unproven) or memory.state_of(tensor) == schema.INITIALISED:
+            return False
+        if not (is_read or memory.is_nearly_written(tensor)):
+            return False
+        if memory.unproven.writer != memory.writer:  # too late to amend the write that left them
+            memory = self._changed_from_outside(tensor, memory, place)
+        self.gaps.fill(tensor, memory, self._keeper(memory))
+        return True
+
+    def note_inside(self, tensor: torch.Tensor, allocates: bool) -> None:
+        """An op inside a custom op has allocated the tensor, or else overwritten it."""
+        if skip_reason(tensor):
+            return
+        entry = self._entry(tensor)
+        if entry.inside and entry.inside.size != tensor.untyped_storage().nbytes():
+            entry.inside = None
+        if allocates and not (entry.memory or entry.inside):
+            memory = self._adopt(tensor, None)
+            memory.allocate(tensor)
+            entry.inside, entry.memory = memory, None
+        elif entry.inside and not allocates:
+            entry.inside.mark_written(tensor)
+
     def _may_check_later(self, memory: DeviceMemory, place: Place, geometry: Geometry) -> bool:
         """Once a line has been seen to get its inputs unchanged, also after an optimizer's step."""
         use = place.site, place.phase, geometry[0], memory.origin and memory.origin.site
@@ -178,6 +209,7 @@ class Values(abc.ABC):
                 serial, _, label = memory.values[layout[0], tensor.storage_offset()]
                 if not (
                     label == entry.label
+                    and memory.unproven is None
                     and memory.size == storage.nbytes() <= SMALL
                     and (
                         memory.buffer != NONE
@@ -258,6 +290,7 @@ class Values(abc.ABC):
         if (
             is_read
             and memory.buffer != NONE
+            and memory.unproven is None
             and memory.state_of(tensor, chosen) != schema.INITIALISED
         ):
             memory.mark_written(tensor, chosen)  # replay needs the garbage that it computes with
@@ -271,7 +304,7 @@ class Values(abc.ABC):
         return memory if memory and is_current and not memory.is_initialised else None
 
     def prepare(
-        self, written: list[torch.Tensor], scatters: bool, chosen: Mask | None
+        self, written: list[torch.Tensor], scatters: bool, chosen: Mask | None, is_sure: bool
     ) -> list[PendingWrite]:
         by_storage = defaultdict(list)
         for tensor in written:
@@ -286,7 +319,7 @@ class Values(abc.ABC):
                 before = memory.before_partial_write(parts, self._keeper(memory))
             if memory:
                 memory.writes_under_way += 1
-            pending.append(PendingWrite(tensors, memory, before, chosen))
+            pending.append(PendingWrite(tensors, memory, before, chosen, is_sure))
         return pending
 
     def commit(self, write: PendingWrite, place: Place, raised: bool) -> None:
@@ -298,14 +331,18 @@ class Values(abc.ABC):
             return
         memory = self._entry(tensor).memory
         before = write.before if memory is write.memory and write.stayed_in_range() else None
-        if memory is None or memory.size != tensor.untyped_storage().nbytes():  # a resized out=
+        is_resized = memory is None or memory.size != tensor.untyped_storage().nbytes()  # an out=
+        if memory is None or is_resized:
             memory, before = self._adopt(tensor, place, like=memory), None
-        memory.writer, memory.values = self._writer.op_count, {}
+        memory.note_write(self._writer.op_count)
         stored = before and (before[0], memory.as_stored(*before))
         if before and write.chosen is not None:
             memory.mark_changed(tensor, before)
         for written in () if raised else write.tensors:
-            memory.mark_written(written, write.chosen)
+            if write.is_sure or is_resized:
+                memory.mark_written(written, write.chosen)
+            else:
+                memory.mark_filled(written)
         if stored is None:
             memory.store(tensor, self._keeper(memory))
         else:
@@ -323,8 +360,10 @@ class Values(abc.ABC):
         elif views and not allocates:  # as `set_` makes of a DataLoader's batch
             self._adopt_outside_data(tensor, place)
         else:
+            inside = entry.inside
             memory = self._adopt(tensor, place, like=previous if allocates else None)
             memory.writer = index
+            self._continue_unseen(tensor, memory, inside)
             if allocates and not (previous and previous.has_content):
                 memory.allocate(tensor)
             elif allocates:
@@ -351,25 +390,62 @@ class Values(abc.ABC):
         entry.memory, entry.label = known.memory and known.memory.duplicate(), known.label
 
     def observe(
-        self, tensor: torch.Tensor, place: Place, *, is_new: bool, twin: torch.Tensor | None = None
-    ) -> int:
-        """An output of the op now being recorded, which stands for code that is not dispatched.
+        self,
+        tensors: Sequence[torch.Tensor],
+        place: Place,
+        *,
+        kept: Sequence[torch.Tensor] = (),
+        twins: Sequence[torch.Tensor] = (),
+        is_sure: bool = True,
+    ) -> list[int]:
+        """The outputs of the op now being recorded, which stands for code that is not dispatched.
 
-        What its eager `twin` left uninitialised, it did too.
+        It wrote all but `kept`, except where their eager `twins` are unwritten. Unless that
+        `is_sure`, it wrote what has changed.
         """
-        index = self._writer.op_count
-        if reason := skip_reason(tensor):
-            return self._output_other(tensor, reason, False, False, is_new)
-        memory = self._entry(tensor).memory
-        is_resized = memory is not None and memory.size != tensor.untyped_storage().nbytes()
-        if memory is None or is_resized or (is_new and memory.writer != index):
-            like = None
-            if twin is not None and (like := self.unfinished(twin)):
-                like = like if _placing(twin) == _placing(tensor) else None
-            memory = self._adopt(tensor, place, like)
-            memory.writer = index
+        index, old = self._writer.op_count, set(map(id, kept))
+        written: dict[Memory, torch.Tensor] = {}
+        for tensor, twin in itertools.zip_longest(tensors, twins):
+            if skip_reason(tensor):
+                continue
+            known = self._entry(tensor).memory
+            if known and known.size != tensor.untyped_storage().nbytes():
+                known = None
+            if known in written:
+                memory = known
+            elif known is None or (id(tensor) not in old and known.writer != index):
+                written[memory := self._adopt(tensor, place)] = tensor
+                memory.writer = index
+                if known:
+                    memory.continue_from(known)
+                elif twin is not None or not memory.covered_by(tensor):
+                    memory.mark_unwritten()  # such as the padding between rows
+            else:
+                continue
+            if known and not is_sure and memory.has_garbage:
+                memory.mark_filled(self._whole(tensor, memory))
+            else:
+                self._mark_like(tensor, memory, twin)
+        for memory, tensor in written.items():
             memory.store(tensor, self._keeper(memory))
-        return self._current(tensor, index, is_used=True)
+        return [
+            self._output_other(tensor, reason, False, False, id(tensor) not in old)
+            if (reason := skip_reason(tensor))
+            else self._current(tensor, index, is_used=True)
+            for tensor in tensors
+        ]
+
+    def _mark_like(self, tensor: torch.Tensor, memory: Memory, twin: torch.Tensor | None) -> None:
+        like = None if twin is None or twin.shape != tensor.shape else self.unfinished(twin)
+        if like is None or twin is None:
+            memory.mark_written(tensor)
+            return
+        if _placing(twin) == _placing(tensor):
+            memory.mark_as(like)
+        elif tensor.numel():
+            memory.mark_written(tensor, like.written_in(twin))
+        if like.unproven and not memory.is_initialised:
+            memory.unproven = Unproven(memory.writer)
 
     def written_by_launch(self, inputs: list[torch.Tensor]) -> tuple[list[int], list[PendingWrite]]:
         """The positions of the inputs that have changed, and those writes."""
@@ -379,9 +455,8 @@ class Values(abc.ABC):
                 continue
             if memory.has_changed(tensor):
                 positions.append(at)
-                writes.setdefault(id(memory), PendingWrite([], None, None, None)).tensors.append(
-                    tensor
-                )
+                write = writes.setdefault(id(memory), PendingWrite([], None, None, None, False))
+                write.tensors.append(tensor)
             memory.may_be_filled = memory.is_untouched
         return positions, list(writes.values())
 
@@ -415,11 +490,12 @@ class Values(abc.ABC):
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
         if memory.writer < self.filtered_at or (memory.origin is None and memory.writer == NONE):
-            return self._adopt_outside_data(tensor, place)
+            return self._adopt_outside_data(tensor, place, memory)
         whole, index = self._whole(tensor, memory), self._writer.op_count
         before = self._current(whole, NONE, is_used=False)
-        memory.writer, memory.values = index, {}
-        memory.mark_written(None)
+        memory.note_write(index)
+        memory.mark_filled(whole)
+        memory.unproven = memory.unproven and Unproven(index)
         memory.store(tensor, self._keeper(memory))
         origin = (memory.origin or place)._replace(thread=place.thread, step=place.step)
         self._opaque_write(origin, before, self._current(whole, index, is_used=True))
@@ -493,7 +569,7 @@ class Values(abc.ABC):
     def _new_entry(self, storage: torch.UntypedStorage) -> _Entry:
         entry = self._entries[id(storage)] = _Entry(storage, self._forget)
         entry.key, entry.label, entry.memory, entry.device = id(storage), "", None, ""
-        entry._address = None
+        entry._address = entry.inside = None
         return entry
 
     def _keeper(self, memory: Memory) -> TraceWriter | None:
@@ -506,14 +582,27 @@ class Values(abc.ABC):
         memory = (Memory if tensor.is_cpu else DeviceMemory)(*known, self._backlog)
         if like:
             memory.mark_as(like)
-        self._entry(tensor).memory = memory
+        entry = self._entry(tensor)
+        entry.memory, entry.inside = memory, None
         return memory
 
-    def _adopt_outside_data(self, tensor: torch.Tensor, place: Place) -> Memory:
-        memory = self._adopt(tensor, None)
+    def _adopt_outside_data(
+        self, tensor: torch.Tensor, place: Place, previous: Memory | None = None
+    ) -> Memory:
+        previous = previous or self._entry(tensor).inside
+        self._continue_unseen(tensor, memory := self._adopt(tensor, None), previous)
         memory.store(tensor, self._keeper(memory))
         memory.follows_filtered_ops = self._may_be_filtered(self._entry(tensor), place)
         return memory
+
+    def _continue_unseen(
+        self, tensor: torch.Tensor, memory: Memory, earlier: Memory | None
+    ) -> None:
+        """Code that was not recorded has had the storage since it was `earlier`."""
+        if earlier and earlier.size == memory.size and not earlier.is_initialised:
+            memory.continue_from(earlier)
+            memory.unproven = None
+            memory.mark_filled(self._whole(tensor, memory))
 
     def _may_be_filtered(self, held: Held, place: Place) -> bool:
         return self.filtered_at != NONE and bool(place.step or not held.label)
@@ -535,6 +624,8 @@ class Values(abc.ABC):
             label = writer.string(shown) if shown else 0
             where = memory.buffer, memory.serial, memory.writer, producer
             serial = writer.value(*geometry, *where, label, memory.state_of(tensor))
+            if not memory.is_initialised:
+                self.gaps.note_value(tensor, memory, serial, producer == memory.writer)
             seen = memory.values[geometry] = serial, producer, name
         if memory.buffer == NONE and memory.has_content:
             memory.sketch(tensor, seen[0], writer, is_used)

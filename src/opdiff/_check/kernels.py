@@ -49,12 +49,20 @@ def check_kernel(side: Side, op: Op, environment: Mapping[str, Any] | None = Non
     """Given the environment that the op ran in, its device's modes are no fault."""
     try:
         judgement, note = judge_op(op), ""
+        if judgement.is_wrong and _has_gaps(op):
+            return Check(side, op, None, "a partly written tensor")
         if judgement.is_wrong and environment is not None:
             judgement, note = review(op, judgement, environment)
         return Check(side, op, judgement, notes=(note,) if note else ())
     except CannotReplay as reason:
         has_failed = isinstance(reason, ReplayFailed) or str(reason) == MISFIT
         return Check(side, op, None, str(reason), has_failed=has_failed)
+
+
+def _has_gaps(op: Op) -> bool:
+    """They are stored as zeros, yet may be elements that were written with the bytes they held."""
+    values = *traits.read_inputs(op).values(), *op.output_values
+    return traits.is_foreign(op) and any(value.state != "initialised" for value in values)
 
 
 def has_non_finite_input(op: Op) -> bool:

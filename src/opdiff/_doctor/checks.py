@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opdiff._capture.kernels import run_kernel
-from opdiff._capture.mode import QuietMode, pushed
+from opdiff._capture.quiet import QuietMode, pushed
 from opdiff._capture.recording import record
 from opdiff._devices.backend import builds_graphs
 from opdiff._devices.targets import Target

@@ -42,7 +42,12 @@ def caller(op: Op) -> str:
 
 
 def garbage_read_by(op: Op) -> list[Value]:
-    """A scatter leaves garbage where it was, and the recorder knows which elements those are."""
+    """A scatter leaves garbage where it was, and the recorder knows which elements those are.
+
+    Nothing says that a custom op or a kernel reads the unwritten part of a tensor, such as a cache.
+    """
+    if traits.is_foreign(op):
+        return [value for value in traits.read_inputs(op).values() if value.state == UNINITIALISED]
     fills = op.written and traits.functional_name(op.name) in tables.SCATTERS
     return [
         value

@@ -60,6 +60,8 @@ class Estimator:
         apart = {values[1].serial: found.relative for values, found in pair.distances}
         for values in pair.all_outputs:
             error = apart.get(values[1].serial, 0.0 if values in pair.outputs else math.inf)
+            if parts := [each for each in pair.parts if each[1].storage == values[1].storage]:
+                error = max(apart.get(part.serial, 0.0) for _, part in parts)
             if error and not is_inexact(values[1].dtype):
                 error = 1.0
             for (side, op), value in zip(pair.sides, values, strict=True):

@@ -16,6 +16,7 @@ from opdiff._findings import SIDES, Side
 from opdiff._graph.graph import Graph
 from opdiff._graph.parts import Part, parts_of
 from opdiff._match.pairs import Pair, ValuePair
+from opdiff._ops import traits
 from opdiff._ops.choices import CHOICES
 from opdiff._ops.numbers import as_float64, is_inexact, unit
 from opdiff._thresholds import UNRELATED
@@ -40,7 +41,7 @@ class Excess(NamedTuple):
 
 
 def _part_with(op: Op, output: Value) -> tuple[Part, int]:
-    position = next(at for at, value in enumerate(op.output_values) if value is output)
+    position = traits.output_position(op, output)
     return next(part for part in parts_of(op) if position in part.outputs), position
 
 

@@ -305,7 +305,8 @@ class Linker:
     def _input_errors(self, pair: Pair, inputs: _Inputs) -> dict[tuple[Side, int], float]:
         """As measured. One that may differ by design has only what its rounding could add up to."""
         found = {
-            (side, value.serial): self._errors.of(side, value) * (value.state == "initialised")
+            (side, value.serial): self._errors.of(side, value)
+            * (value.state == "initialised" or traits.is_foreign(op))
             for side, op in pair.sides
             for value in traits.read_inputs(op).values()
         }

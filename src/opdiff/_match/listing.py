@@ -19,7 +19,9 @@ def usual_budget(pair: Pair) -> float:
     """For ops that made no error from which to tell their own."""
     if traits.is_exact(pair.candidate) and not pair.is_cast:
         return 0.0
-    return max(working_unit(value.dtype) for values in pair.outputs for value in values)
+    return max(
+        working_unit(value.dtype) for values in pair.outputs or pair.all_outputs for value in values
+    )
 
 
 class Listing:

@@ -18,6 +18,7 @@ from opdiff._findings import SIDES, Metrics, Side
 from opdiff._findings.figures import as_metrics
 from opdiff._graph.graph import UNINITIALISED
 from opdiff._match.align import Row
+from opdiff._match.gapped import written_parts
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact
 from opdiff._trace import Op, Trace, Value
@@ -135,12 +136,22 @@ class Pair:
 
     @functools.cached_property
     def _measured(self) -> list[tuple[ValuePair, Distance | None, Metrics | None]]:
-        return [(values, *self._measure(*values)) for values in self.outputs]
+        return [(values, *self._measure(*values)) for values in (*self.outputs, *self.parts)]
+
+    @functools.cached_property
+    def parts(self) -> list[ValuePair]:
+        """Of outputs with gaps. Replay answers for those of torch's own ops."""
+        return [
+            part
+            for a, b in (self.all_outputs if traits.is_foreign(self.candidate) else ())
+            if a.shape == b.shape and not a.state == b.state == "initialised"
+            for part in written_parts(a, b)
+        ]
 
     def _measure(self, a: Value, b: Value) -> tuple[Distance | None, Metrics | None]:
         if a.skipped or b.skipped or not a.numel or same_bytes(a, b):
             return distance(a, b, self.factors), None
-        if self.figures is not None and (a, b) == self.outputs[0]:
+        if self.figures is not None and [(a, b)] == self.outputs[:1]:
             metrics = as_metrics(self.figures, a.shape)
         else:
             metrics = measure(a.peek(), b.peek(), self.tolerance)

@@ -156,6 +156,12 @@ def output_places(op: Op) -> dict[Any, int]:
     return {places[position]: position for position in result_outputs(op) if position in places}
 
 
+def output_position(op: Op, value: Value) -> int:
+    """Of an output, or of the one that the value is a part of."""
+    places = [at for at, output in enumerate(op.output_values) if output.version == value.version]
+    return next((at for at in places if op.output_values[at] is value), places[0])
+
+
 def scalar_arguments(op: Op) -> dict[str, Any]:
     """The arguments, other than tensors, that decide what the op computes."""
     return {
@@ -180,6 +186,11 @@ def is_narrowed(op: Op) -> bool:
     """Whether it was asked for float64 and gave float32, as a cast on Ascend does."""
     is_asked = op.arguments.get("dtype") == torch.float64
     return is_asked and any(value.dtype == torch.float32 for value in op.output_values[:1])
+
+
+def is_foreign(op: Op) -> bool:
+    """A custom op, or code outside the dispatcher. It may read and write any part of a tensor."""
+    return op.kind == "opaque" or (op.kind == "op" and not op.name.startswith(("aten.", "prims.")))
 
 
 def is_exact(op: Op) -> bool:

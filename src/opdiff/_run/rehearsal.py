@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from opdiff._capture.compiled.dynamo import running_eagerly
-from opdiff._capture.mode import QuietMode
+from opdiff._capture.quiet import QuietMode
 from opdiff._quiet import no_warnings
 
 # Counted and not timed, so that a slow machine gives the same answer. It comes to a few seconds.

@@ -14,7 +14,7 @@ from opdiff._blame.compiled.findings import lost_cast, op_behind
 from opdiff._blame.ledger import Ledger
 from opdiff._capture.compiled.rewrites import NodePair, Rewrite, copy_of, rewritten, spelled
 from opdiff._capture.compiled.scopes import tensors_in
-from opdiff._capture.mode import is_tracing
+from opdiff._capture.quiet import is_tracing
 from opdiff._check.compiled.casts import removed_cast
 from opdiff._check.compiled.distances import against_eager
 from opdiff._check.compiled.inspection import Inspection

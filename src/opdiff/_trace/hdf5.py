@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from opdiff._trace.limits import MOST_INFLATION, check_rows
-from opdiff._trace.log import Log, logged_rows, read_at, write_at
+from opdiff._trace.log import Log, read_at, write_at
 from opdiff._trace.schema import (
     FORMAT_NAME,
     FORMAT_VERSION,
@@ -89,7 +89,7 @@ def seal(log: Log) -> None:
 
     for start, data in image.writes:
         write(start, data)
-    for name, rows in logged_rows(log.file, log.first_version):  # a block at a time
+    for name, rows in log.amended_rows():  # a block at a time
         if rows:
             write(positions[name], rows)
             positions[name] += len(rows)

@@ -76,6 +76,8 @@ class Log:
         self.file = io.FileIO(path, "x+")
         self.version = self.first_version = version
         self.rows = {name: bytearray() for name in tables_of(2)}
+        # Buffers and states for values in closed blocks. Only the sealed tables have them.
+        self.amendments: dict[int, tuple[int, int]] = {}
         self.end = HEAP_START
         self.payload_size = 0
         self._pending = bytearray()
@@ -96,7 +98,23 @@ class Log:
 
     def summaries(self) -> dict[str, Summary]:
         names = tables_of(self.version)
+        if self.amendments:
+            self._digests["values"].reset()
+            for name, rows in self.amended_rows():
+                if name == "values":
+                    self._digests[name].update(rows)
         return {name: Summary(self._sizes[name], self._digests[name].intdigest()) for name in names}
+
+    def amended_rows(self) -> Iterator[tuple[str, memoryview]]:
+        """As `logged_rows`."""
+        waiting, first = sorted(self.amendments, reverse=True), 0
+        for name, rows in logged_rows(self.file, self.first_version):
+            if name == "values" and waiting:
+                values = np.frombuffer(rows, tables_of(2)[name])
+                while waiting and (at := waiting[-1] - first) < len(values):
+                    values["buffer"][at], values["state"][at] = self.amendments[waiting.pop()]
+                first += len(values)
+            yield name, rows
 
     def add_bytes(self, data: Any) -> int:
         """Append tensor bytes to the open block, and return their position in the heap."""

@@ -105,6 +105,8 @@ class Value:
     read_memory: Callable[[], torch.Tensor] = field(repr=False)
     stored_sketch: Sketch | None = field(default=None, repr=False)
     statistics: Statistics | None = field(default=None, repr=False)
+    # The recorded values of its storage between the same two writes.
+    views: Callable[[], list["Value"]] = field(default=list, repr=False)
     _computed: list[Sketch] = field(default_factory=list, init=False, repr=False)
 
     @property

@@ -236,7 +236,20 @@ class Trace:
             content_hash=self._heap.content_hash(buffer),
             read_memory=functools.partial(self._read_memory, buffer, layout, offset),
             stored_sketch=self._read_sketch(serial) if skipped == SKETCHED else None,
+            views=functools.partial(self._views, storage, writer),
         )
+
+    def _views(self, storage: int, writer: int) -> list[Value]:
+        order, writers = self._by_writer
+        serials = order[slice(*writers.searchsorted([writer, writer + 1]))]
+        serials = serials[self._tables["values"]["storage"][serials] == storage]
+        return list(map(self.value, serials.tolist()))
+
+    @functools.cached_property
+    def _by_writer(self) -> tuple[schema.Table, schema.Table]:
+        writers = self._tables["values"]["writer"]
+        order = writers.argsort(kind="stable")
+        return order, writers[order].astype(np.int64)
 
     @functools.cached_property
     def _sketch_rows(self) -> schema.Table:

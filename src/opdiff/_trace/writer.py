@@ -231,6 +231,14 @@ class TraceWriter:
         self._value_count += 1
         return self._value_count - 1
 
+    def amend(self, value: int, buffer: int, state: int) -> None:
+        """A value turns out to hold more that the program wrote."""
+        rows = np.frombuffer(self._rows["values"], TABLES["values"])
+        if (at := value - (self._value_count - len(rows))) < 0:
+            self._log.amendments[value] = buffer, state
+        else:
+            rows["buffer"][at], rows["state"][at] = buffer, state
+
     def assign_buffers(self, buffers: dict[int, int]) -> None:
         """Values in the open block were given these keys, since their bytes had yet to arrive."""
         column = np.frombuffer(self._rows["values"], TABLES["values"])["buffer"]

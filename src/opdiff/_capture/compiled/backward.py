@@ -16,7 +16,8 @@ from opdiff._capture import autograd
 from opdiff._capture.compiled.inductor import Listener
 from opdiff._capture.compiled.scopes import CallRecords, locals_in, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
-from opdiff._capture.mode import QuietMode, active_mode, muted, swap_for_this_node
+from opdiff._capture.mode import active_mode, muted, swap_for_this_node
+from opdiff._capture.quiet import QuietMode
 from opdiff._capture.wrappers import placements_of
 
 Edge = tuple[int, int]  # a node's sequence number, and which of its inputs
@@ -190,6 +191,7 @@ class BackwardPass:
         except Exception as error:
             self._obstacle = self._records.twin_failed(error)
             return ()
+        records.spare(tensors_in(found))
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             self._twin_at = {}  # which frees what the twin saved
         in_order = iter(found)

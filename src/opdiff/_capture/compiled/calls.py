@@ -16,7 +16,8 @@ from opdiff._capture.compiled.graphs import Graph
 from opdiff._capture.compiled.origins import run_graph
 from opdiff._capture.compiled.scopes import CallRecords, locals_in, tensors_in
 from opdiff._capture.compiled.state import Copies, RandomState, without_effect
-from opdiff._capture.mode import active_mode, is_tracing, muted
+from opdiff._capture.mode import active_mode, muted
+from opdiff._capture.quiet import is_tracing
 from opdiff._capture.skipping import skip_reason
 from opdiff._capture.wrappers import arrived, placements_of
 from opdiff._devices.backend import host_bytes

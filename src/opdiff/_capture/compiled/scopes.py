@@ -14,14 +14,16 @@ from opdiff._capture.compiled import inductor
 from opdiff._capture.compiled.graphs import Graph, all_nodes
 from opdiff._capture.compiled.origins import Origin, module_at, origin_of, running_origin
 from opdiff._capture.kernels import run_kernel
-from opdiff._capture.mode import QuietMode, RecordingMode, is_tracing, pushed
+from opdiff._capture.mode import RecordingMode
 from opdiff._capture.modules import ModulePath
 from opdiff._capture.places import Position, Scope
+from opdiff._capture.quiet import QuietMode, is_tracing, pushed
 from opdiff._capture.signatures import signature_of
 from opdiff._capture.skipping import skip_reason
 from opdiff._capture.wrappers import arrived
 from opdiff._errors import OpdiffError
-from opdiff._ops.tables import COLLECTIVE_NAMESPACES
+from opdiff._ops.tables import ALLOCATIONS, COLLECTIVE_NAMESPACES
+from opdiff._ops.traits import functional_name
 from opdiff._trace.model import GRAPH_BUFFER, GRAPH_CALL, GRAPH_OUTPUTS, UNSEEN_GRAPH
 from opdiff._trace.schema import NONE
 
@@ -65,6 +67,7 @@ class CallRecords:
         self.recorder, self.thread, self.graph = mode.recorder, mode.thread, graph
         self.parent = NONE
         self._untapped: set[int] = set()
+        self._has_twin = False
         frame = _compiled_frame()
         # A node's own stack begins in that frame, if it has one.
         self._callers = self.recorder.stack_at(frame), self.recorder.stack_at(frame.f_back)
@@ -102,7 +105,7 @@ class CallRecords:
         )
 
     def begin(self, inputs: Sequence[Any], **facts: Any) -> None:
-        graph, self.parent = self.graph, NONE
+        graph, self.parent, self._has_twin = self.graph, NONE, False
         described = {"graph": graph.number, "backend": graph.name, "options": graph.options}
         self.parent = self._write(GRAPH_CALL, {"inputs": locals_in(inputs), **described, **facts})
 
@@ -117,6 +120,7 @@ class CallRecords:
 
     def twin_failed(self, error: Exception) -> str:
         """Returns the reason to record. The program itself never asked for this run."""
+        self.recorder.gapped_sizes([])
         reason = f"run eagerly, it raised {type(error).__name__}: {error}"[:300]
         if self.collective_obstacle():  # the others' twins would meet this rank's real collectives
             raise OpdiffError(
@@ -128,11 +132,13 @@ class CallRecords:
     def twin(self, *, is_forward: bool) -> contextlib.AbstractContextManager[None]:
         """Records the eager twin's ops. In backward, autograd knows where each one belongs."""
         position = (lambda: self._position(running_origin())) if is_forward else (lambda: None)
+        self.recorder.watch_for_gaps()
         return pushed(RecordingMode(self.recorder, self.thread, Scope(self.parent, position)))
 
     def spare(self, twins: Sequence[Tensor]) -> None:
-        """A buffer as large as one that the twin left unfinished may hold its garbage."""
-        self._untapped = self.recorder.unfinished_sizes(locals_in(twins))
+        """A buffer as large as one that was partly written in the twin may hold garbage."""
+        self._untapped |= self.recorder.gapped_sizes(locals_in(twins))
+        self._has_twin = True
 
     def start_tapping(self) -> inductor.Listener | None:
         """Not a context manager, since no hook runs after an autograd node that raises."""
@@ -159,7 +165,9 @@ class CallRecords:
             skip_reason(tensor)
             or _is_under_way(buffer)
             or not tensor.numel()
-            or tensor.untyped_storage().nbytes() in self._untapped
+            or not self._has_twin
+            or tensor.numel() in self._untapped
+            or functional_name(buffer.origin.target) in ALLOCATIONS
         ):
             return
         facts = {"name": buffer.name, "op": buffer.origin.target, "kernel": buffer.kernel}

@@ -15,8 +15,9 @@ from opdiff._capture.distributed.describing import Describer, tensors_in, work_i
 from opdiff._capture.distributed.dtensors import Placements
 from opdiff._capture.distributed.flights import Flight, Flights
 from opdiff._capture.kernels import run_kernel
-from opdiff._capture.mode import ORDINARY, RecordingMode, pushed
+from opdiff._capture.mode import ORDINARY, RecordingMode
 from opdiff._capture.naming import named_tensors
+from opdiff._capture.quiet import pushed
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
 from opdiff._capture.skipping import skip_reason

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from opdiff._capture.distributed.flights import Flights
-from opdiff._capture.mode import RecordingMode, active_mode, muted, pushed
+from opdiff._capture.mode import RecordingMode, active_mode, muted
 from opdiff._capture.modules import OUTSIDE
 from opdiff._capture.patching import replace
 from opdiff._capture.places import Position, Scope
+from opdiff._capture.quiet import pushed
 from opdiff._capture.recorder import Recorder
 from opdiff._capture.signatures import Signature
 from opdiff._trace.schema import NONE

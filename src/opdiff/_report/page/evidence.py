@@ -23,6 +23,7 @@ from opdiff._graph.graph import Graph
 from opdiff._graph.parts import Part, parts_of
 from opdiff._match.pairs import Pair
 from opdiff._ops.numbers import as_comparable
+from opdiff._ops.traits import output_position
 from opdiff._report.page.pictures import Picture, Piece
 from opdiff._report.reproducer.culprit import Culprit
 from opdiff._trace import Op, Trace, Value
@@ -152,7 +153,7 @@ def _of_pair(finding: Finding, pair: Pair | None) -> Evidence | None:
         finding.metrics.worst_index if (found := next(measured, None)) and finding.metrics else None
     )
     wanted, got = found or next(values for values, own in pair.differing if own is pair.metrics)
-    output = _output(pair.candidate, pair.candidate.output_values.index(got))
+    output = _output(pair.candidate, output_position(pair.candidate, got))
     return _between(f"{output}: {_BETWEEN_SIDES}", wanted.peek(), got.peek(), named)
 
 
