@@ -9,6 +9,8 @@ Distances are relative L2 unless a comment says otherwise.
 SAME_PROGRAM = 1e-6
 # Where only an argument or data differs, no constant needs room. float64's noise is far below.
 SAME_CALL = 1e-10
+# A few elements that differ by less than this share of their tensor do not set programs apart.
+NEGLIGIBLE = 1e-9
 # Two float64 numbers this close are one quantity. Any looser, and large tensors collide by chance.
 SAME_NUMBER = 1e-11
 # Beside the largest result of its kind, one this small is zero in exact arithmetic.

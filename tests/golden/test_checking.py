@@ -288,3 +288,17 @@ def test_a_new_golden_is_made_without_storing_the_run_in_full():
         golden.step()
         assert 0 < golden._recording.path.stat().st_size < x.nbytes / 10
     assert check(torch.tanh, x).status == "matched"
+
+
+def test_gradients_may_be_zeroed_instead_of_dropped():
+    def train(set_to_none):
+        torch.manual_seed(0)
+        model = nn.Linear(32, 32)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            model(torch.randn(8, 32)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+
+    check(train, True, update=True)
+    assert check(train, False).status == "matched"

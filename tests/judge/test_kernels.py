@@ -214,3 +214,18 @@ def test_a_difference_tells_its_own_error_from_what_it_inherits():
     assert all(row["own_error"] <= row["budget"] < 1e-3 for row in rows.values())
     heir = next(row for index, row in rows.items() if index > report.culprit.index)
     assert heir["inherited_error"] == pytest.approx(1e-3, rel=0.01)
+
+
+def test_subnormals_that_all_round_one_way_are_no_bias():
+    moments = (torch.randn(128, 32).square() * 3 * 2**-24).half()
+    assert_match(opdiff.check(trace_of(lambda: moments * 0.95)))
+    flushed = trace_of(lambda: moments * 0.95, fault=planted("mul.Tensor", scaled(-1)))
+    assert opdiff.check(flushed).culprit.cause == "kernel"
+
+
+def test_the_distance_of_a_point_from_itself_may_be_the_root_of_a_rounding():
+    x = torch.randn(40, 8) + 1
+    assert torch.cdist(x, x).diagonal().max() > 1e-4
+    assert_match(opdiff.check(trace_of(torch.cdist, x, x)))
+    wrong = trace_of(torch.cdist, x, x, fault=planted("_euclidean_dist", scaled(1e-4)))
+    assert opdiff.check(wrong).culprit.cause == "kernel"

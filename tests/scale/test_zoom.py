@@ -10,6 +10,7 @@ from scale_support import trace
 from support import ROOT, assert_match, blamed, call_cli
 
 import opdiff
+from opdiff._trace.filters import Numbers
 
 DEEP = {"width": 64, "depth": 4, "count": 1}
 
@@ -159,3 +160,34 @@ def test_run_zooms_by_itself(script):
     assert blamed(report) == ("aten.tanh", "kernel")
     with opdiff.open(report.traces["candidate"]) as kept:
         assert kept.level == "sketch"
+
+
+def adam(dtype, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(5))).to(dtype)
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(32, 64).to(dtype)
+    with opdiff.record(path := f"{dtype}.h5", overwrite=True, **options):
+        for _ in range(2):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return path
+
+
+def test_adam_in_float16_is_blamed_where_its_moment_underflows():
+    culprit = opdiff.compare(adam(torch.float32), adam(torch.float16)).culprit
+    assert (culprit.op, culprit.cause, culprit.step) == ("aten.addcmul_", "precision", 0)
+    assert culprit.details["how"] == "underflow"
+
+
+def test_zooming_settles_a_right_kernel_that_gives_infinities():
+    dtypes, options, stored = (torch.float32, torch.float16), [{"level": "sketch"}] * 2, set()
+    for _ in range(4):
+        report = opdiff.compare(*(adam(d, **own) for d, own in zip(dtypes, options, strict=True)))
+        if report.culprit.cause != "tolerance":
+            break
+        options = [{"zoom": ops} for ops in report.to_dict()["zoom"].values()]
+        stored.add(report.culprit.index)
+        assert all(index in Numbers.parse(options[1]["zoom"], "") for index in stored)
+    assert blamed(report) == ("aten.addcdiv_", "precision") and report.culprit.side == "candidate"
+    assert "zoom=" not in str(report)

@@ -27,11 +27,20 @@ def _shown(item: Any) -> str:
     return "a tensor" if positions(item) else repr(item)
 
 
+def _as_typed(item: Any) -> str:
+    """1e-05, for the 9.999999747378752e-06 that it becomes in float32."""
+    is_narrowed = type(item) is float and abs(item) < 1e38 and float(np.float32(item)) == item
+    return repr(float(str(np.float32(item)))) if is_narrowed else ""
+
+
 def argument(op: Op, difference: ArgumentDifference, metrics: Metrics | None) -> Finding:
     name, reference, candidate = difference.name, *map(_shown, difference[1:3])
-    message = (
-        f"Its argument `{name}` is {candidate} on the candidate, but {reference} on the reference."
+    has, had = (
+        _as_typed(difference.candidate) or candidate,
+        _as_typed(difference.reference) or reference,
     )
+    has, had = (candidate, reference) if has == had else (has, had)
+    message = f"Its argument `{name}` is {has} on the candidate, but {had} on the reference."
     details = {"argument": name, "reference": reference, "candidate": candidate}
     return Finding.at(op, "candidate", "argument", message, metrics=metrics, details=details)
 

@@ -11,7 +11,7 @@ from opdiff._blame import explanations
 from opdiff._check.kernels import Checks
 from opdiff._devices.environment import saturation_key
 from opdiff._evidence.distances import described, estimate_details, rms_of
-from opdiff._evidence.metrics import Tolerance
+from opdiff._evidence.metrics import Tolerance, is_all_finite
 from opdiff._findings import SIDES, Finding, Side
 from opdiff._findings.wording import number, other
 from opdiff._graph.graph import Graph
@@ -42,9 +42,10 @@ def jump(
     if graphs["candidate"].has_gaps:
         extras["details"] = {"dumped": "tensors"} | extras["details"]
     replayed = [side for side, own in reversed(pair.sides) if checks[side].is_replayed(own.index)]
-    right = next(
-        (s for s in replayed if not checks[s].is_wrong(pair.ops[SIDES.index(s)].index)), None
-    )
+    sound = [s for s in replayed if not checks[s].is_wrong(pair.ops[SIDES.index(s)].index)]
+    if len(sound) == 2 and pair.gap == math.inf:
+        return _out_of_range(pair, excess, facts)
+    right = next(iter(sound), None)
     # A golden test replays in the very process whose kernel may have changed.
     is_golden = graphs["reference"].trace.golden is not None
     if right and pair.reference.name == op.name and not (excess.inherited or is_golden):
@@ -70,6 +71,16 @@ def jump(
     if excess.apart.statistic:
         why += " If an earlier op only reordered elements, this is where that first shows."
     return Finding.at(op, "candidate", "tolerance", f"{facts} {why}", **extras)
+
+
+def _out_of_range(pair: Pair, excess: Excess, facts: str) -> Finding:
+    side, op = pair.sides[int(is_all_finite(excess.values[0]))]
+    message = (
+        f"Both kernels are right, but the {side}'s result is not finite. {facts} An operand may "
+        "have underflowed to zero."
+    )
+    details = {"how": "overflow"}
+    return Finding.at(op, side, "precision", message, metrics=pair.metrics, details=details)
 
 
 def unseen_write(pair: Pair, side: Side, write: Op) -> Finding:

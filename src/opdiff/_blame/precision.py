@@ -101,9 +101,13 @@ class _Rerun:
 
         if not is_inexact(self.value.dtype) or self.result.gap == math.inf:
             return False
-        return (
-            10 * norm(self.truth) <= norm(self.run(twin=Twin(self.graph, adjust=jitter))) < math.inf
-        )
+        # Rounding that the sides share makes no gap, but it is all that there is of a zero.
+        steps = self.graph.trace.columns.ops["step"]
+        since = min(steps[self.route[:1]], default=math.inf)
+        route = self.graph.upstream([self.value], lambda value: steps[value.writer] >= since)
+        twins = Twin(self.graph), Twin(self.graph, adjust=jitter)
+        exact, noisy = (norm(twin.values(route, [self.value])[0]) for twin in twins)
+        return 10 * exact <= noisy < math.inf
 
 
 class Precision:
@@ -128,7 +132,10 @@ class Precision:
                 is_built_up = (
                     step[0].result.step and found[0].details["how"] == symptoms.ACCUMULATED
                 )
-                return (self._judge(Ruin(updates)) if updates and is_built_up else []) or found
+                if not (updates and is_built_up):
+                    return found
+                self._blamed.clear()  # that step is on the way to the last weights
+                return self._judge(Ruin(updates)) or found
         return (self._judge(Ruin(updates)) if updates else []) or self._dominant_line(
             explains_drift
         )

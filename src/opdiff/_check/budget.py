@@ -86,7 +86,19 @@ def score_rounding(op: Op) -> float:
     return float(math.prod(lengths) * abs(scale) * min(unit(query.dtype), unit(torch.float32)))
 
 
-def coefficient_slack(part: Part, want: Outputs) -> Outputs:
+def inner_slack(part: Part, want: Outputs) -> Outputs:
+    """What cancels inside an op by its design, where no noise on its inputs would show that."""
+    if part.op.name != "aten._euclidean_dist":
+        return _coefficient_slack(part, want)
+    # It takes the root of |a|² + |b|² - 2ab, which is not zero between a point and itself.
+    left, right = (
+        as_float64(part.op.values_of(n)[0].peek()).square().sum(-1) for n in ("x1", "x2")
+    )
+    noise = (left[..., :, None] + right[..., None, :]) * output_unit(part, 0)
+    return {0: (want[0].square() + noise).sqrt() - want[0]}
+
+
+def _coefficient_slack(part: Part, want: Outputs) -> Outputs:
     """A fused Adam may hold its betas in float32. `1 - beta` then cancels, in all that it adds."""
     op = part.op
     betas = [op.arguments.get(name) for name in ("beta1", "beta2")]

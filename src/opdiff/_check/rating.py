@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opdiff._check.budget import (
     Outputs,
-    coefficient_slack,
     conditioning,
+    inner_slack,
     is_elementary,
     is_wide,
     jumps,
@@ -272,7 +272,7 @@ def _with_budget(part: Part, got: Outputs, want: Outputs) -> Judgement:
         for at, change in jumps(part, want).items():
             spread[at] = change.clamp_min(spread[at])
         judgement = rate(got)
-    if judgement.is_wrong and (slack := coefficient_slack(part, want)):
+    if judgement.is_wrong and (slack := inner_slack(part, want)):
         judgement = rate(got | {at: _drawn_in(got[at], want[at], by) for at, by in slack.items()})
     if 1 < judgement.score < _excusable_score(part):
         try:

@@ -161,8 +161,10 @@ def excess(
     rounding, limits = output_unit(part, position), _limits(part)
     score, unbiased = first.score, sums.unbiased(limits)
     ratio, own, budget = _over_budget(part.op, got, want, spread, rounding)
-    if score > unbiased and not traits.is_pointwise(part.op):
-        chance = _CHANCE * _slope_scatter(ratio, own)
+    if score > unbiased:
+        # Subnormals are so few that rounding to them can lean all one way.
+        chance = float((own.abs() / budget).sum()) * _underflow(got.dtype)
+        chance += 0 if traits.is_pointwise(part.op) else _CHANCE * _slope_scatter(ratio, own)
         bias = limits.bias + score_rounding(part.op) / rounding / 8
         score = max(abs(sums.product) / (sums.weight * bias + chance), unbiased)
     size = ratio.abs()

@@ -22,6 +22,7 @@ from opdiff._blame.symptoms import ACCUMULATED
 from opdiff._check.kernels import Checks
 from opdiff._check.replay import ReplayFailed
 from opdiff._compare.admitting import unlike_dumps
+from opdiff._compare.beside import beside_the_results
 from opdiff._evidence.distances import is_close
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Contribution, Finding, Side
@@ -52,11 +53,11 @@ def right_kernels(
         ledger.notes += own.notes
         for name, why in own.failures.items():
             ledger.doubts.append(f"{name} could not be checked: {why}")
-    if estimator and len(estimator.bounds):
-        usual, most = (number(float(x), 1) for x in np.percentile(estimator.bounds, [50, 100]))
+    if estimator and len(estimator.bounds) and not ledger.findings:
+        usual, most = np.percentile(estimator.bounds, [50, 100]).tolist()
         ledger.notes.append(
-            f"A fault under about {usual} of an op's output could go unseen, and under {most} in "
-            "the least certain op"
+            f"A fault under about {number(usual, 1)} of an op's output could go unseen, and "
+            f"{'any' if most >= 1 else f'one under {number(most, 1)}'} in the least certain op"
         )
 
 
@@ -79,6 +80,7 @@ def same_program(links: Links, pairing: Pairing, ledger: Ledger) -> None:
         ledger.doubts.append("No result of one run could be paired with a result of the other")
     if pairing.twins:
         _weigh_twins(links, pairing.twins, pairing.pairs, ledger)
+    ledger.notes += () if ledger.findings else beside_the_results(links, pairing.pairs)
     for side in SIDES:
         if note := _what_is_quantised(links, side):
             ledger.notes.append(note)

@@ -15,6 +15,7 @@ from opdiff._trace.sketches import LARGEST_WHOLE
 
 _SHARE_OF_A_FULL_TRACE = 0.03
 _SMALLEST_BUDGET = 8 << 20
+_MOST_KEPT = 8  # budgets
 _FINDINGS, _NEIGHBOURS, _MOST_OPS = 3, 24, 96
 
 
@@ -51,6 +52,14 @@ class _Side:
         self.size += self.cost(op)
         self._counted |= {value.version for value in _values(op)}
         self.chosen.add(op.index)
+
+    def keep_the_last_zoom(self) -> None:
+        """Or what it cleared would be suspect again. A trace that began in full holds far more."""
+        ops = [op for op in self.trace if not any(value.is_sketched for value in _values(op))]
+        ops = [op for op in ops if traits.role(op) == "compute" and self.cost(op)]
+        if sum(map(self.cost, ops)) <= _MOST_KEPT * self.budget:
+            for op in ops:
+                self.add(op)
 
     def zoom(self) -> Zoom:
         """The recorder does not count a graph's buffers, since not every level has them."""
@@ -90,6 +99,8 @@ def plan_zoom(
             for side, op in ops.items():
                 sides[side].add(op)
                 is_news |= row in worth_a_pass and any(value.is_sketched for value in _values(op))
+    for own in sides.values() if has_zoomed and is_news else ():
+        own.keep_the_last_zoom()
     found = {name: side.zoom() for name, side in sides.items() if side.trace.level == "sketch"}
     return {name: zoom for name, zoom in found.items() if zoom.ops} if is_news else {}
 

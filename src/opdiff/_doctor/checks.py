@@ -187,5 +187,6 @@ class Checks:
 
 def _matched(report: Report) -> str:
     if report.verdict != "match":
+        report.traces.clear()  # they are about to be deleted
         raise Failed(str(report))
     return f"{report.coverage.compared} ops"

@@ -17,6 +17,8 @@ from opdiff._trace.schema import Table
 ORDERED = WEIGHTINGS
 SAMPLES = 32
 _PER_ROW = 4
+_SHORTEST_BLOCK, _MOST_BLOCKS = 16, 4096
+_PRIME = 2**31 - 1
 _FILL, _APART = 1e4, 100  # a fill is at least this large, and this many times any other number
 
 
@@ -42,8 +44,11 @@ class Fingerprint(NamedTuple):
 def numbers_of(tensor: Tensor) -> Table:
     """Flat and finite. NaNs, infinities and masks each become a mark of the others' size.
 
-    So do fills such as -1e9, beside which no difference in the others would show.
+    So do fills such as -1e9, beside which no difference in the others would show. Of a huge
+    integer only a remainder is kept, since float64 would lose its last digits.
     """
+    if tensor.dtype in (torch.int32, torch.int64, torch.uint32, torch.uint64):
+        tensor = torch.from_numpy(np.asarray(np.fmod(tensor.numpy(), _PRIME)))
     wide = as_float64(tensor).resolve_conj().resolve_neg()
     flat = (torch.view_as_real(wide) if wide.is_complex() else wide).reshape(-1).contiguous()
     numbers = flat.numpy()
@@ -81,6 +86,14 @@ def row_prints(numbers: Table, shape: tuple[int, ...]) -> Table:
     rows = numbers.reshape(math.prod(shape[:-1]), -1)
     found: Table = rows @ _row_weights(rows.shape[1])
     return found
+
+
+def block_prints(numbers: Table) -> Table:
+    """The same for short runs of elements, whatever the shape. The last run may overlap."""
+    width = min(max(_SHORTEST_BLOCK, len(numbers) // _MOST_BLOCKS), len(numbers))
+    whole = numbers[: len(numbers) // width * width].reshape(-1, width)
+    weights = _row_weights(width)
+    return np.vstack([whole @ weights, numbers[-width:] @ weights])
 
 
 @functools.lru_cache(64)

@@ -72,6 +72,8 @@ def is_mask(tensor: Tensor) -> Tensor:
 def differences(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Both in float64 and their difference, with shared masks and non-finite values set to zero."""
     a, b = as_float64(left), as_float64(right)
+    if not (is_inexact(left.dtype) or is_inexact(right.dtype)):
+        return a, b, _integer_error(left, right)
     error = b - a
     if _is_finite(error) and (a.is_complex() or not a.numel() or a.min() > MASKED):
         return a, b, error
@@ -207,7 +209,7 @@ def measure(reference: Tensor, candidate: Tensor, tolerance: Tolerance) -> Metri
 
 def _tally(rtol: float, atol: float, coarsest: torch.dtype, left: Tensor, right: Tensor) -> _Tally:
     a, b = as_float64(left), as_float64(right)
-    error = (b - a).abs() if is_inexact(coarsest) else _integer_error(left, right)
+    error = (b - a if is_inexact(coarsest) else _integer_error(left, right)).abs()
     counts = [0] * 4
     if not _is_finite(error):
         counts = [int(test(side).sum()) for side in (a, b) for test in (torch.isnan, torch.isinf)]
@@ -261,9 +263,10 @@ def _cosine(a: float, b: float, apart: float) -> float | None:
 
 
 def _integer_error(left: Tensor, right: Tensor) -> Tensor:
-    """At least 1 wherever they differ, although float64 cannot tell large integers apart."""
-    differs = as_comparable(left) != as_comparable(right)
-    return (as_float64(right) - as_float64(left)).abs().maximum(differs.double())
+    """In float64, which cannot tell large integers apart, but does not wrap around."""
+    rough = as_float64(right) - as_float64(left)
+    exact = as_comparable(right).long() - as_comparable(left).long()
+    return rough.where(rough.abs() > 2**62, exact.double())
 
 
 def _largest_errors(error: Tensor, size: Tensor, other: Tensor, dtype: torch.dtype) -> list[float]:

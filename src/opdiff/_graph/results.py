@@ -347,7 +347,8 @@ def _made_by(
             kind = _kind(op)
             if kind == "gradient" and not _comes_from_backward(graph, value):
                 kind = "state"  # a cast that a checkpoint repeats
-            if is_last and (value.label or (op.phase == "optimizer" and is_end and value.shape)):
+            is_update = op.phase == "optimizer" and bool(traits.read_inputs(op))  # not `zero_grad`
+            if is_last and (value.label or (is_update and is_end and value.shape)):
                 start, value = _before_updates(graph, history, value), history.whole(value)
                 kind = "weight" if is_inexact(value.dtype) and value.shape else "state"
                 yield Result(_name(op, value), kind, op.step, value, op.root, start=start)

@@ -34,7 +34,7 @@ from opdiff._thresholds import RELATED, RUINED
 from opdiff._trace import Op, Value
 from opdiff._trace.model import GRAPH_OUTPUTS, UNSEEN_GRAPH
 from opdiff._trace.schema import FIRST_STEP
-from opdiff._trace.sketches import SKETCHED
+from opdiff._trace.sketches import LARGEST_WHOLE, SKETCHED
 
 UNBOUNDED = "its inputs could explain any difference"
 _HIDDEN_DRIFT = 1e-4  # of weights after a step, most of which statistics do not show
@@ -291,6 +291,7 @@ class Linker:
         checks = [(self._checks[side], op.index) for side, op in pair.sides]
         unknown = {own.obstacle(index) for own, index in checks if not own.is_replayed(index)}
         is_doubtful = all(own.is_wrong(index) for own, index in checks)  # of its reference
+        needs_bound |= bool(self._estimates) and self._is_a_zoomed_nan(pair)
         if not (unknown or is_doubtful or (self._estimates and needs_bound)):
             return []
         if self._graphs["candidate"].is_dead(pair.candidate.index) and not self._estimates:
@@ -301,6 +302,12 @@ class Linker:
         is_known |= self._links.traces[1].level == "sketch" and pair.candidate.kind == "op"
         errors = self._input_errors(pair, inputs)
         return excesses(self._graphs, pair, errors, self._hidden_drift(pair), is_known)
+
+    def _is_a_zoomed_nan(self, pair: Pair) -> bool:
+        """Its kernels may be right, but the sketches after it can show nothing more."""
+        is_large = any(value.storage_bytes > LARGEST_WHOLE for _, value in pair.outputs)
+        are_sketches = all(trace.level == "sketch" for trace in self._links.traces)
+        return is_large and are_sketches and pair.gap == math.inf
 
     def _input_errors(self, pair: Pair, inputs: _Inputs) -> dict[tuple[Side, int], float]:
         """As measured. One that may differ by design has only what its rounding could add up to."""

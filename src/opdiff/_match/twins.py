@@ -17,6 +17,7 @@ from opdiff._evidence.fingerprints import (
     ORDERED,
     SAMPLES,
     Fingerprint,
+    block_prints,
     fingerprint,
     numbers_of,
     row_prints,
@@ -33,7 +34,7 @@ from opdiff._match.links import Links, Mark
 from opdiff._match.pairs import ValuePair
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
-from opdiff._thresholds import BLUR, SAME_CALL, SAME_NUMBER, SAME_PROGRAM, ZERO
+from opdiff._thresholds import BLUR, NEGLIGIBLE, SAME_CALL, SAME_NUMBER, SAME_PROGRAM, ZERO
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import Table
 
@@ -42,11 +43,13 @@ _PROBES = 3  # one alone now and then misses what a value is sensitive to
 
 
 class _Seen(NamedTuple):
-    """Of a value's twin. `own` is the recorded value's distance from it."""
+    """Of a value's twin. `own` is the recorded value's distance from it, and so in each block."""
 
     print: Fingerprint
     rows: Table
+    blocks: Table
     own: float
+    own_in_blocks: Table
     blur: float
 
 
@@ -116,7 +119,24 @@ class Twins:
         a, b = (self._seen.get(value) for value in values)
         apart = a.print.apart(b.print) if a and b else math.inf
         bounds = (self.allowed(values, probes) for probes in range(_PROBES + 1))
-        return apart < math.inf and any(apart <= bound for bound in bounds)
+        return apart < math.inf and any(
+            apart <= bound and self._agree_in_each_block(values, bound) for bound in bounds
+        )
+
+    def _agree_in_each_block(self, values: ValuePair, bound: float) -> bool:
+        """Beside large elements, or very many, a few wrong ones hardly move the whole."""
+        a, b = (self._seen[value] for value in values)
+        if a.blocks.shape != b.blocks.shape:
+            return False
+        size = max(a.print.length, b.print.length)
+        noise = max(bound - size * self._tolerance, size * NEGLIGIBLE)
+        sizes, apart = (np.linalg.norm(each, axis=1) for each in (a.blocks, a.blocks - b.blocks))
+        # Float32's rounding shows how much a block magnifies that of a constant.
+        own = sum(
+            each.own_in_blocks * max(unit(torch.float32) / (unit(value.dtype) or 1), 1)
+            for each, value in zip((a, b), values, strict=True)
+        )
+        return bool((apart <= BLUR * (SAME_PROGRAM * sizes + BLUR * own) + noise).all())
 
     def apart(self, values: ValuePair) -> float:
         """In relative L2."""
@@ -288,10 +308,11 @@ def _outputs(op: Op) -> list[Value]:
 
 
 def _look(twin: Twin, value: Value, scale: float) -> _Seen:
-    numbers = numbers_of(twin.read(value))
-    found, recorded = fingerprint(numbers), fingerprint(numbers_of(value.peek()) / scale)
+    exact, given = numbers_of(twin.read(value)), numbers_of(value.peek()) / scale
+    found, recorded, blocks = fingerprint(exact), fingerprint(given), block_prints(exact)
     own = min(found.apart(recorded), found.length + recorded.length)
-    return _Seen(found, row_prints(numbers, value.shape), own, twin.blur(value))
+    in_blocks = np.linalg.norm(blocks - block_prints(given), axis=1)
+    return _Seen(found, row_prints(exact, value.shape), blocks, own, in_blocks, twin.blur(value))
 
 
 def _features(found: Fingerprint) -> list[float]:

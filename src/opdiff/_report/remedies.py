@@ -90,6 +90,11 @@ def remedy(finding: Finding) -> str:
         )
     if finding.cause == "tolerance":
         return _of_an_unexplained_gap(finding)
+    if finding.cause == "argument" and finding.phase == "optimizer":
+        return (
+            "Compare the optimizers' learning rate, weight decay, betas and eps, their schedulers "
+            "and any clipping: the argument is made from those."
+        )
     if finding.cause == "kernel" and finding.op in COLLECTIVES:
         return (
             "Check that no rank touches these tensors before the collective is waited for. "

@@ -24,6 +24,7 @@ from opdiff._findings.wording import distinguished, number
 from opdiff._printable import printable
 from opdiff._report.environments import Differences, bearing_on
 from opdiff._report.text import counted
+from opdiff._trace.model import GRAPH_OUTPUTS
 
 _UNPAIRED_NAMES = 3
 _SETTINGS = 5
@@ -125,7 +126,7 @@ def rounding_of(share: Contribution) -> tuple[str, str]:
     """What rounds, and where."""
     if share.quantised:
         return "quantising", share.quantised
-    return share.op, str(share.source or "")
+    return "compiled code" if share.op == GRAPH_OUTPUTS else share.op, str(share.source or "")
 
 
 def whose(finding: Finding) -> str:

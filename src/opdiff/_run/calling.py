@@ -71,7 +71,10 @@ def _differentiate(returned: object) -> None:
     """The leaves may be the caller's, and both sides', so their gradients are put back."""
     tensors = [leaf for _, leaf in pytree_leaves("", returned) if isinstance(leaf, Tensor)]
     if not (tensors := [t for t in tensors if t.is_floating_point() and t.requires_grad]):
-        raise OpdiffError("A backward pass needs a result that requires grad, and there is none.")
+        raise OpdiffError(
+            "A backward pass needs a result that requires grad, and there is none. Call "
+            "requires_grad_() on the inputs whose gradients matter."
+        )
     loss = own_loss(returned)
     loss = weighted_sum(tensors, "random") if loss is None else loss
     earlier = [(leaf, leaf.grad) for leaf in leaves_behind(loss)]
