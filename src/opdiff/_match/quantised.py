@@ -21,7 +21,7 @@ from opdiff._trace import Layout, Op, Value
 from opdiff._trace.held import held_in
 from opdiff._trace.schema import NONE
 
-_NEAR = 12  # ops around a code's first use, among which its scale and zero point are
+_NEAR = 12  # acting ops around a code's first use, among which its scale and zero point are
 _RUNS, _RUN, _ALIKE = 9, 16, 0.7  # runs of elements, and their usual correlation with the weight's
 
 Parameter = tuple[Tensor, tuple[Value, ...]]
@@ -112,7 +112,9 @@ def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
 
 def _parameters(graph: Graph, code: Value, use: int) -> list[Parameter]:
     """What may be a scale or a zero point, as a column, with the tensor that holds it."""
-    around = range(max(use - _NEAR, 0), min(use + _NEAR, len(graph.trace)))
+    acting = np.flatnonzero(~graph.have_role("view"))
+    place = int(acting.searchsorted(use))
+    around = acting[max(place - _NEAR, 0) : place + _NEAR].tolist()
     ops = [graph.trace[at] for at in sorted(around, key=lambda at: abs(at - use))]
     given = {v.storage: v for op in ops for v in op.input_values if v.writer is None and v.numel}
     small = (v for v in given.values() if v.numel < code.numel and code.numel % v.numel == 0)
