@@ -117,6 +117,7 @@ def classify():
     x = torch.randn(4, 3, 6, 6, requires_grad=True)
     y = F.adaptive_max_pool2d(F.avg_pool2d(F.batch_norm(x, None, None, training=True), 2), 2)
     F.cross_entropy(y.flatten(1), torch.arange(4), reduction="none").sum().backward()
+    F.embedding_bag(torch.arange(3), torch.ones(4, 2), torch.tensor([0, 2]))
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,7 @@ def classify():
         ("aten.avg_pool2d_backward", 0, {"shape": [9999, 3, 3, 3], "strides": [0, 9, 3, 1]}),
         ("aten.native_batch_norm_backward", 2, {"shape": [0]}),
         ("aten._log_softmax_backward_data", 0, {"shape": [4, 0]}),
+        ("aten._embedding_bag_forward_only", 2, {"shape": [128], "strides": [0]}),
     ],
 )
 def test_a_call_that_would_crash_its_kernel_is_named_and_not_run(

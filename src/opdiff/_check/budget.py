@@ -18,6 +18,7 @@ from opdiff._evidence.metrics import is_mask, mean_size
 from opdiff._evidence.rounding import coarsest_dtype, output_unit
 from opdiff._graph.parts import Part
 from opdiff._ops import replayable, traits
+from opdiff._ops.memo import per_op
 from opdiff._ops.numbers import as_comparable, as_float64, is_inexact, is_precise, unit
 from opdiff._ops.references import FORMULAS
 from opdiff._trace import Op, Value
@@ -57,7 +58,7 @@ def least_spread(part: Part, position: int, want: Tensor) -> Tensor | float:
     return output_unit(part, position) * _typical(part, position, want) / 2
 
 
-@functools.lru_cache(8)
+@per_op(8)
 def _least_spread_as_recorded(part: Part, position: int) -> float:
     """For slabs, whose whole exact result is never at hand."""
     typical = _typical(part, position, part.op.output_values[position].peek())

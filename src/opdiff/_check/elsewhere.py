@@ -11,6 +11,8 @@ from opdiff._check.replay import obstacle
 from opdiff._devices.environment import describe_environment
 from opdiff._devices.targets import Target
 from opdiff._ops import replayable, traits
+from opdiff._ops.growth import HARMLESS, UNFIT
+from opdiff._ops.memo import forget_ops
 from opdiff._ops.numbers import dtype_name
 from opdiff._trace import Layout, Op, Value
 from opdiff._trace.arguments import Device, Slot, leaves, map_leaves, positions
@@ -25,6 +27,7 @@ class _Refused(Exception):
 def check_on(target: Target, device: torch.device, op: Op) -> Check:
     if reason := obstacle(op):
         return Check("candidate", op, None, reason)
+    forget_ops()  # the last one's tensors
     kernel = traits.kernel_with_reference(op)
     try:
         with target.settings():
@@ -98,5 +101,8 @@ def _run(kernel: Any, op: Op, target: Target, device: torch.device) -> Op:
     for slot, tensor in zip(leaves(op.returned), leaves(returned), strict=True):
         if isinstance(slot, Slot):
             produced[slot.position] = torch.empty(0) if tensor is None else tensor
+    room = max([HARMLESS, *(2 * value.numel for value in op.output_values)])
+    if any(tensor.numel() > room for tensor in produced.values()):  # its inputs are forged
+        raise _Refused(UNFIT)
     outputs = tuple(_observed(value, produced[at]) for at, value in enumerate(op.output_values))
     return dataclasses.replace(op, input_values=inputs, output_values=outputs)

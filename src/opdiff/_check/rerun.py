@@ -101,10 +101,8 @@ class Rerun:
             tensor = tensor.conj()
         if value.layout.neg:
             tensor = tensor.neg()
-        if (
-            tensor.untyped_storage() is memory.untyped_storage()
-        ):  # it may lie there in another order
-            tensor = tensor.clone()
+        if tensor.untyped_storage() is memory.untyped_storage():
+            tensor = tensor.clone()  # it may lie there in another order
         # An expanded dimension is one element in memory.
         once = tuple(slice(None if stride else 1) for stride in value.strides)
         memory.as_strided(value.shape, value.strides, value.offset)[once].copy_(tensor[once])

@@ -247,7 +247,7 @@ class Twin(Rerun):
         if not (earlier and is_readable) or earlier.storage_bytes != value.storage_bytes:
             return super()._overwritten(value, None)
         if (memory := self._shadow(earlier)) is None:
-            memory = self._memory(earlier)
+            memory = self._memory(earlier) if earlier.numel else value.read_memory()
         is_spare = self._graph.last_reads[earlier.version[1]] <= value.version[1]
         is_own = is_spare and self.has_computed(earlier) and earlier.version not in self._kept
         return memory.to(wide_dtype(value.dtype), copy=not is_own or torch.is_grad_enabled())

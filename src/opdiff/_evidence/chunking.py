@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from opdiff._ops.numbers import as_bits, is_raw
 from opdiff._trace.cores import across_cores
 
 CHUNK = 1 << 16
@@ -39,7 +40,7 @@ def blocks(shape: Sequence[int], size: int) -> list[Block]:
 
 def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Flat pieces of tensors that have as many elements."""
-    tensors = _alike(tensors)
+    tensors = _alike(tuple(as_bits(t) if is_raw(t.dtype) else t for t in tensors))
     for block in blocks(tensors[0].shape, CHUNK):
         yield tuple(tensor[block].reshape(-1) for tensor in tensors)
 

@@ -1,12 +1,12 @@
 """How much one good kernel may round."""
 
-import functools
 import math
 
 import torch
 
 from opdiff._graph.parts import Part
 from opdiff._ops import traits
+from opdiff._ops.memo import per_op
 from opdiff._ops.numbers import is_precise, unit
 from opdiff._trace import Op
 
@@ -18,14 +18,14 @@ def working_unit(dtype: torch.dtype) -> float:
     return unit(dtype) * (_WIDE_SLACK if is_precise(dtype) else 1)
 
 
-@functools.lru_cache(64)
+@per_op(64)
 def coarsest_dtype(part: Part) -> torch.dtype:
     # A scalar tensor is cast to the dtype of the others, so its own does not matter.
     values = [value for value in part.inputs if value.shape] + part.output_values
     return max((value.dtype for value in values), key=unit)
 
 
-@functools.lru_cache(64)
+@per_op(64)
 def output_unit(part: Part, position: int) -> float:
     if part.whole:
         return output_unit(part.whole, position)

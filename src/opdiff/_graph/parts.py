@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opdiff._ops import replayable, traits
+from opdiff._ops.memo import per_op
 from opdiff._trace import Op, Value
 
 
@@ -58,7 +59,7 @@ class Part:
         ]
 
 
-@functools.lru_cache(512)
+@per_op()
 def parts_of(op: Op) -> list[Part]:
     places = traits.output_places(op)
     per_member = op.name.startswith(replayable.FOREACH_PREFIX)

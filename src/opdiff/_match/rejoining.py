@@ -18,7 +18,7 @@ from opdiff._graph.graph import Graph
 from opdiff._graph.versions import on_sides
 from opdiff._match.links import Links
 from opdiff._match.pairs import Pair, ValuePair, is_same_op
-from opdiff._ops.numbers import as_float64, is_inexact, unit
+from opdiff._ops.numbers import as_bits, as_float64, is_inexact, unit
 from opdiff._thresholds import SAME_CALL
 from opdiff._trace import Op, Value
 from opdiff._trace.schema import Table
@@ -84,7 +84,7 @@ class Rejoining:
             self._share(side, [value])
         left, right = (self._twins[side].read(value) for side, value in on_sides(values))
         if not is_inexact(left.dtype) or not is_inexact(right.dtype):
-            return left.dtype == right.dtype and left.equal(right)
+            return left.dtype == right.dtype and as_bits(left).equal(as_bits(right))
         is_telling = 0 < norm(as_float64(left)) < np.inf or same_bytes(*values)
         return is_telling and gap(left, right) <= SAME_CALL
 

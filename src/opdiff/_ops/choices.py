@@ -34,8 +34,8 @@ def picked(
         source, indices, dim = source.flatten(), indices.flatten(), 0
     elif indices.dim() < source.dim():
         indices = indices.unsqueeze(dim)
-    if indices.dim() != source.dim():  # no kernel returns such indices
-        return outputs
+    if indices.dim() != source.dim() or indices.dtype not in (torch.int32, torch.int64):
+        return outputs  # no kernel returns such indices
     valid = (indices >= 0) & (indices < source.shape[dim])
     chosen = source.gather(dim, indices * valid).masked_fill(~valid, math.nan)
     if name in ("aten.topk", "aten.sort", "aten.argsort") and indices.numel():

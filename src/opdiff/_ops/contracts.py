@@ -97,8 +97,9 @@ def _pairwise(op: Op) -> bool:
 
 
 def _bags(op: Op) -> bool:
-    """Indices need a bag to go to."""
-    return (
+    """Indices need a bag to go to, and the kernel takes no notice of their strides."""
+    lists = *op.values_of("indices"), *op.values_of("offsets")
+    return all(value.layout.is_row_major for value in lists) and (
         0 in _shape(op, "indices") or _shape(op, "offsets")[0] > op.arguments["include_last_offset"]
     )
 

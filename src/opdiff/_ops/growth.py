@@ -1,7 +1,6 @@
 """Whether a recorded call is safe to run: someone else's numbers must not decide how much memory
 a kernel takes, or where it reads and writes."""
 
-import functools
 import math
 from itertools import zip_longest
 from typing import Any
@@ -12,14 +11,15 @@ from torch import Tensor
 from opdiff._ops import replayable, traits
 from opdiff._ops.contracts import keeps_its_contract
 from opdiff._ops.factorisations import IDENTITIES
+from opdiff._ops.memo import per_op
 from opdiff._ops.numbers import is_inexact, is_raw
 from opdiff._ops.replayable import is_tagged
 from opdiff._ops.tables import names
 from opdiff._trace import Op
 from opdiff._trace.arguments import Device, Slot, leaves, map_leaves
 
-_HARMLESS = 1 << 22  # elements
-_UNFIT = "sizes that do not fit its output"
+HARMLESS = 1 << 22  # elements
+UNFIT = "sizes that do not fit its output"
 MISFIT = "arguments that do not fit each other"
 
 # No output is larger than the inputs together, or than its contract allows, whatever the arguments.
@@ -39,11 +39,11 @@ _SIZED_BY_ELEMENTS = {
 }
 
 
-@functools.lru_cache(512)
+@per_op()
 def hazard(op: Op) -> str | None:
     """Why the op must not be run. Its outputs, and the inputs that it reads, are stored."""
     values = (*op.input_values, *op.output_values)
-    room = max([_HARMLESS, *(value.numel for value in values if not value.skipped)])
+    room = max([HARMLESS, *(value.numel for value in values if not value.skipped)])
     if any(value.numel > room for value in values):  # one that is not read is made of zeros
         return "too large"
     if any(is_raw(value.dtype) for value in values):
@@ -54,9 +54,9 @@ def hazard(op: Op) -> str | None:
         if not keeps_its_contract(op):
             return MISFIT
         if kernel and _demand(op, name, kernel, room) > room:
-            return _UNFIT
+            return UNFIT
         if kernel and name in IDENTITIES and not _has_its_factors(op, kernel):
-            return _UNFIT
+            return UNFIT
         return None
     except (IndexError, KeyError, TypeError, ValueError, ArithmeticError, RuntimeError):
         return "malformed arguments"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from opdiff._ops import replayable, tables
+from opdiff._ops.memo import per_op
 from opdiff._ops.numbers import is_inexact
 from opdiff._ops.references import FORMULAS
 from opdiff._ops.registry import REGISTERED, Registration
@@ -21,7 +22,6 @@ Role = Literal["view", "allocation", "move", "read", "compute"]
 ROLES: tuple[Role, ...] = ("view", "allocation", "move", "read", "compute")
 UNSCALING = "aten._amp_foreach_non_finite_check_and_unscale_"
 _UNREGISTERED = Registration()
-_per_op = functools.lru_cache(512)
 _SMALL = 1 << 22
 _MATMUL_BY_RANKS: dict[tuple[int, ...], str] = {
     (1, 1): "aten.dot",
@@ -51,7 +51,7 @@ def registration(op: Op) -> Registration:
     return REGISTERED.get(op.name, _UNREGISTERED)
 
 
-@_per_op
+@per_op()
 def role(op: Op) -> Role:
     """A "read" hands a number to Python, as `item()` does, or does nothing with tensors at all."""
     name = functional_name(op.name)
@@ -85,7 +85,7 @@ def unread_arguments(name: str) -> Collection[str]:
     return tables.UNREAD.get(functional, ())
 
 
-@_per_op
+@per_op()
 def read_inputs(op: Op) -> dict[tuple[str, int], Value]:
     """The inputs whose elements matter, by argument name and place within that argument."""
     unread = unread_arguments(op.name)
@@ -123,7 +123,7 @@ def sources_of(op: Op, output: Value) -> list[Value]:
     return [twin for twin, value in pairs if value.serial == output.serial][:1]
 
 
-@_per_op
+@per_op()
 def result_outputs(op: Op) -> list[int]:
     """The positions of the outputs that the op wrote and that have one right answer."""
     returned = list(leaves(op.returned))
@@ -143,7 +143,7 @@ def result_outputs(op: Op) -> list[int]:
     ]
 
 
-@_per_op
+@per_op()
 def output_places(op: Op) -> dict[Any, int]:
     """`result_outputs`, keyed so that equivalent ops agree: by return slot or written argument."""
     places: dict[int, Any] = {
