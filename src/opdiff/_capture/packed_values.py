@@ -14,10 +14,11 @@ from torch import Tensor
 
 from opdiff._capture.calls import Call
 from opdiff._capture.memory import Geometry, Memory
+from opdiff._capture.outside import OutsideValues
 from opdiff._capture.packing import CannotUnpack, Packing, packing_of
 from opdiff._capture.skipping import skip_reason
+from opdiff._capture.storages import Held
 from opdiff._capture.storing import Storing
-from opdiff._capture.values import Held, Values
 from opdiff._trace import Layout
 from opdiff._trace.schema import ALIAS, INITIALISED, NONE
 from opdiff._trace.sketches import unobserved
@@ -63,7 +64,7 @@ class _Input(int):
     known: _Known
 
 
-class PackedValues(Values):
+class PackedValues(OutsideValues):
     """Takes over where `Values` would skip a tensor, so plain ones pay nothing for it."""
 
     def __init__(self, writer: TraceWriter, storing: Storing) -> None:

@@ -1,65 +1,28 @@
 """Gives each tensor that an op reads or writes a row in the values table."""
 
 import abc
-import itertools
-import weakref
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from xxhash import xxh3_128_intdigest
 
 from opdiff._capture.accelerated import DeviceMemory
 from opdiff._capture.arithmetic import arithmetic_of
-from opdiff._capture.backlog import Backlog
-from opdiff._capture.gaps import Gaps
 from opdiff._capture.memory import SMALL, Geometry, Mask, Memory, Span, Unproven, byte_range
 from opdiff._capture.scatters import chosen_by, reads_what_it_writes
 from opdiff._capture.sketching import BATCHED
 from opdiff._capture.skipping import skip_reason, without_elements
+from opdiff._capture.storages import Held, Sight, Storages
 from opdiff._capture.storing import Storing
-from opdiff._devices.backend import byte_array, describe_device, host_bytes
-from opdiff._trace import Layout, recipes, schema
-from opdiff._trace.model import span
-from opdiff._trace.schema import CHANGED_OUTSIDE, FROM_FILTERED_OPS, NONE, OPAQUE_WRITE
+from opdiff._devices.backend import host_bytes
+from opdiff._trace import recipes, schema
+from opdiff._trace.schema import CHANGED_OUTSIDE, NONE, OPAQUE_WRITE
 from opdiff._trace.writer import Place, TraceWriter
 
 # A view reads no elements, so it is not worth hashing more than this to check its input.
-_LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
-_PLAIN = torch.Tensor, torch.nn.Parameter
-
-
-class Held(Protocol):
-    """What is known of a tensor's memory."""
-
-    label: str
-    memory: Memory | None
-
-
-class _Entry(weakref.ref[torch.UntypedStorage]):
-    """What is known of a live storage, whose Python object lives exactly as long as it does."""
-
-    __slots__ = "_address", "_bytes", "device", "inside", "key", "label", "memory"
-    device: str  # the one that this is a host copy from, if any
-    inside: Memory | None  # as a custom op allocated it, until the program has it
-    key: int
-    label: str
-    memory: Memory | None
-    _address: tuple[int, int] | None
-    _bytes: Any
-
-    def bytes_at(self, address: int, size: int) -> Any:
-        """Making the window takes longer than hashing a small tensor through it."""
-        if self._address != (address, size):
-            if not address:
-                raise RuntimeError("the storage has no memory")
-            self._address, self._bytes = (address, size), byte_array(size).from_address(address)
-        return self._bytes
-
-
-_Sight = tuple[_Entry, int, Geometry]  # a tensor's storage, that one's size, and its place there
+LARGEST_CHECKED_FOR_A_VIEW = 1 << 20
 
 
 @dataclass(slots=True)
@@ -79,43 +42,14 @@ class PendingWrite:
         return all(start <= low and high <= start + len(old) for low, high in ranges)
 
 
-def _placing(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.untyped_storage().nbytes(), byte_range(tensor), tensor.shape, tensor.stride()
-
-
-class Values(abc.ABC):
+class Values(Storages):
     """For plain tensors. `PackedValues` adds the others."""
 
     def __init__(self, writer: TraceWriter, storing: Storing) -> None:
+        super().__init__(writer, storing)
         self.filtered_at = NONE  # the number of recorded ops when one was last filtered out
-        self.has_complex = False
-        self._writer = writer
-        self._storing = storing
-        entries = self._entries = dict[int, _Entry]()
-        self._forget = lambda entry: entries.pop(entry.key, None)
-        self._serials = itertools.count()
-        self._layouts: dict[tuple[Any, ...], int] = {}
-        # A layout's number, its span, and whether it is contiguous.
-        self._host_layouts: dict[tuple[Any, ...], tuple[int, int, bool]] = {}
-        self._backlog = Backlog(writer)
-        self.gaps = Gaps(writer, self._backlog)
         self._checked_uses: dict[tuple[Any, ...], int] = {}  # and the last step of each
         self._sites_with_changes: set[int] = set()
-        self._devices: set[torch.device] = set()
-
-    def label(self, tensor: torch.Tensor, name: str) -> None:
-        if held := self._held(tensor):
-            held.label = held.label or name
-
-    def take_as_copy(self, tensor: torch.Tensor, device: str) -> None:
-        self._entry(tensor).device = device
-
-    def label_of(self, tensor: torch.Tensor) -> str:
-        return held.label if (held := self._held(tensor)) else ""
-
-    def storage_of(self, tensor: torch.Tensor) -> int | None:
-        """The number that its values have, if a recorded op has seen it. No element is read."""
-        return held.memory.serial if (held := self._held(tensor)) and held.memory else None
 
     def is_recorded(self, tensor: torch.Tensor) -> bool:
         """Whether a recorded op gave the tensor the elements that it has now."""
@@ -132,7 +66,7 @@ class Values(abc.ABC):
         memory, is_used = entry.memory, not for_view
         if memory is None or memory.size != size:
             memory, is_used = self._first_seen(tensor, place), True
-        elif for_view and size > _LARGEST_CHECKED_FOR_A_VIEW:
+        elif for_view and size > LARGEST_CHECKED_FOR_A_VIEW:
             pass
         elif isinstance(memory, DeviceMemory) and self._may_check_later(memory, place, geometry):
             return self._read_on_trust(tensor, memory, place, sight, is_used)
@@ -157,20 +91,6 @@ class Values(abc.ABC):
         self.gaps.fill(tensor, memory, self._keeper(memory))
         return True
 
-    def note_inside(self, tensor: torch.Tensor, allocates: bool) -> None:
-        """An op inside a custom op has allocated the tensor, or else overwritten it."""
-        if skip_reason(tensor):
-            return
-        entry = self._entry(tensor)
-        if entry.inside and entry.inside.size != tensor.untyped_storage().nbytes():
-            entry.inside = None
-        if allocates and not (entry.memory or entry.inside):
-            memory = self._adopt(tensor, None)
-            memory.allocate(tensor)
-            entry.inside, entry.memory = memory, None
-        elif entry.inside and not allocates:
-            entry.inside.mark_written(tensor)
-
     def _may_check_later(self, memory: DeviceMemory, place: Place, geometry: Geometry) -> bool:
         """Once a line has been seen to get its inputs unchanged, also after an optimizer's step."""
         use = place.site, place.phase, geometry[0], memory.origin and memory.origin.site
@@ -180,7 +100,7 @@ class Values(abc.ABC):
         return memory.can_check_later and not (is_first or is_doubtful or self._storing.zoom)
 
     def _read_on_trust(
-        self, tensor: torch.Tensor, memory: DeviceMemory, place: Place, sight: _Sight, is_used: bool
+        self, tensor: torch.Tensor, memory: DeviceMemory, place: Place, sight: Sight, is_used: bool
     ) -> int:
         """If it has changed after all, the op's input is withdrawn before its block is written."""
 
@@ -261,24 +181,6 @@ class Values(abc.ABC):
         if not is_kept:
             memory.sketch_small(data, dtype, serial, writer)
         return serial
-
-    def shows_outside_write(self, inputs: list[torch.Tensor], views: list[torch.Tensor]) -> bool:
-        """Checks just the viewed part of a large storage, where an outside write is likely."""
-        for view in views:
-            if (
-                isinstance(sight := self._sight(view), str)
-                or sight[1] <= _LARGEST_CHECKED_FOR_A_VIEW
-            ):
-                continue
-            entry, memory = sight[0], sight[0].memory
-            if memory is None or memory.size != sight[1] or any(view is t for t in inputs):
-                continue
-            # Memory shared with numpy cannot be resized, nor can mapped weights, which have labels.
-            # Extensions fill what `empty` gave them.
-            is_shared = not (view.untyped_storage().resizable() or entry.label)
-            if (memory.is_untouched or is_shared) and memory.has_changed(view):
-                return True
-        return False
 
     def before_scatter(self, name: str, arguments: dict[str, Any]) -> Mask | None:
         """The elements that it will write, where some are uninitialised. Ask before `read`."""
@@ -384,109 +286,6 @@ class Values(abc.ABC):
             memory.mark_written(copy, known.written_in(source))
             memory.store(copy, self._keeper(memory))
 
-    def stand_in(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        """Let a copy of a whole storage, which has just been read, count as that storage."""
-        known, entry = self._entry(original), self._entry(copy)
-        entry.memory, entry.label = known.memory and known.memory.duplicate(), known.label
-
-    def observe(
-        self,
-        tensors: Sequence[torch.Tensor],
-        place: Place,
-        *,
-        kept: Sequence[torch.Tensor] = (),
-        twins: Sequence[torch.Tensor] = (),
-        is_sure: bool = True,
-    ) -> list[int]:
-        """The outputs of the op now being recorded, which stands for code that is not dispatched.
-
-        It wrote all but `kept`, except where their eager `twins` are unwritten. Unless that
-        `is_sure`, it wrote what has changed.
-        """
-        index, old = self._writer.op_count, set(map(id, kept))
-        written: dict[Memory, torch.Tensor] = {}
-        for tensor, twin in itertools.zip_longest(tensors, twins):
-            if skip_reason(tensor):
-                continue
-            known = self._entry(tensor).memory
-            if known and known.size != tensor.untyped_storage().nbytes():
-                known = None
-            if known in written:
-                memory = known
-            elif known is None or (id(tensor) not in old and known.writer != index):
-                written[memory := self._adopt(tensor, place)] = tensor
-                memory.writer = index
-                if known:
-                    memory.continue_from(known)
-                elif twin is not None or not memory.covered_by(tensor):
-                    memory.mark_unwritten()  # such as the padding between rows
-            else:
-                continue
-            if known and not is_sure and memory.has_garbage:
-                memory.mark_filled(self._whole(tensor, memory))
-            else:
-                self._mark_like(tensor, memory, twin)
-        for memory, tensor in written.items():
-            memory.store(tensor, self._keeper(memory))
-        return [
-            self._output_other(tensor, reason, False, False, id(tensor) not in old)
-            if (reason := skip_reason(tensor))
-            else self._current(tensor, index, is_used=True)
-            for tensor in tensors
-        ]
-
-    def _mark_like(self, tensor: torch.Tensor, memory: Memory, twin: torch.Tensor | None) -> None:
-        like = None if twin is None or twin.shape != tensor.shape else self.unfinished(twin)
-        if like is None or twin is None:
-            memory.mark_written(tensor)
-            return
-        if _placing(twin) == _placing(tensor):
-            memory.mark_as(like)
-        elif tensor.numel():
-            memory.mark_written(tensor, like.written_in(twin))
-        if like.unproven and not memory.is_initialised:
-            memory.unproven = Unproven(memory.writer)
-
-    def written_by_launch(self, inputs: list[torch.Tensor]) -> tuple[list[int], list[PendingWrite]]:
-        """The positions of the inputs that have changed, and those writes."""
-        positions, writes = [], dict[int, PendingWrite]()
-        for at, tensor in enumerate(inputs):
-            if self._is_skipped(tensor) or (memory := self._entry(tensor).memory) is None:
-                continue
-            if memory.has_changed(tensor):
-                positions.append(at)
-                write = writes.setdefault(id(memory), PendingWrite([], None, None, None, False))
-                write.tensors.append(tensor)
-            memory.may_be_filled = memory.is_untouched
-        return positions, list(writes.values())
-
-    def offer_again(self, inputs: list[torch.Tensor]) -> None:
-        """A kernel's argument is no sign of having been filled: it may be a placeholder."""
-        for tensor in inputs:
-            if not self._is_skipped(tensor) and (memory := self._entry(tensor).memory):
-                memory.may_be_filled = False
-
-    def filled_from_outside(
-        self, inputs: list[torch.Tensor], made: list[torch.Tensor]
-    ) -> tuple[list[int], list[torch.Tensor]]:
-        """The positions of the inputs that changed unseen, and the other tensors that did."""
-
-        def has_changed(tensor: torch.Tensor) -> bool:
-            memory = None if skip_reason(tensor) else self._entry(tensor).memory
-            return memory is not None and memory.has_changed(tensor)
-
-        found = {id(self._entry(tensor)) for tensor in inputs if not skip_reason(tensor)}
-        fresh = []
-        for tensor in (tensor for tensor in made if not skip_reason(tensor)):
-            entry = self._entry(tensor)
-            is_adopted = (
-                entry.memory is not None and entry.memory.writer == NONE and not entry.label
-            )
-            if id(entry) not in found and (is_adopted or has_changed(tensor)):
-                found.add(id(entry))
-                fresh.append(tensor)
-        return [at for at, tensor in enumerate(inputs) if has_changed(tensor)], fresh
-
     def _changed_from_outside(self, tensor: torch.Tensor, memory: Memory, place: Place) -> Memory:
         """Numpy, Triton or an extension wrote here. Unless it is new input, that is an op."""
         if memory.writer < self.filtered_at or (memory.origin is None and memory.writer == NONE):
@@ -523,10 +322,6 @@ class Values(abc.ABC):
         )
 
     @abc.abstractmethod
-    def _held(self, tensor: torch.Tensor) -> Held | None:
-        """None for a tensor that is skipped."""
-
-    @abc.abstractmethod
     def _read_other(self, tensor: torch.Tensor, reason: str, place: Place, is_used: bool) -> int:
         """As `read`, for a tensor that has this `skip_reason`."""
 
@@ -539,52 +334,6 @@ class Values(abc.ABC):
     @abc.abstractmethod
     def _first_seen(self, tensor: torch.Tensor, place: Place) -> Memory:
         """For an input whose storage has no memory yet."""
-
-    def _sight(self, tensor: torch.Tensor) -> _Sight | str:
-        """Or why the tensor is skipped. An ordinary one on the CPU needs few questions."""
-        if type(tensor) in _PLAIN and tensor.is_cpu:
-            try:
-                storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-                dtype, size = tensor.dtype, storage.nbytes()
-                key = dtype, tensor.shape, tensor.stride(), tensor.is_neg()
-                layout, reach, _ = self._host_layouts[key]
-                if storage.data_ptr() and (offset + reach) * dtype.itemsize <= size:
-                    entry = self._entries.get(id(storage)) or self._new_entry(storage)
-                    if not entry.device:
-                        return entry, size, (layout, offset)  # type: ignore[return-value]
-            except (KeyError, RuntimeError):
-                pass
-        if reason := skip_reason(tensor):
-            return reason
-        return self._entry(tensor), tensor.untyped_storage().nbytes(), self._geometry(tensor)
-
-    def _is_skipped(self, tensor: torch.Tensor) -> bool:
-        """As `skip_reason`, but quicker. It may note the tensor's layout in the trace."""
-        return isinstance(self._sight(tensor), str)
-
-    def _entry(self, tensor: torch.Tensor) -> _Entry:
-        storage = tensor.untyped_storage()
-        return self._entries.get(id(storage)) or self._new_entry(storage)
-
-    def _new_entry(self, storage: torch.UntypedStorage) -> _Entry:
-        entry = self._entries[id(storage)] = _Entry(storage, self._forget)
-        entry.key, entry.label, entry.memory, entry.device = id(storage), "", None, ""
-        entry._address = entry.inside = None
-        return entry
-
-    def _keeper(self, memory: Memory) -> TraceWriter | None:
-        return self._writer if self._storing.keeps(memory.size) else None
-
-    def _adopt(
-        self, tensor: torch.Tensor, origin: Place | None, like: Memory | None = None
-    ) -> Memory:
-        known = next(self._serials), tensor.untyped_storage().nbytes(), origin
-        memory = (Memory if tensor.is_cpu else DeviceMemory)(*known, self._backlog)
-        if like:
-            memory.mark_as(like)
-        entry = self._entry(tensor)
-        entry.memory, entry.inside = memory, None
-        return memory
 
     def _adopt_outside_data(
         self, tensor: torch.Tensor, place: Place, previous: Memory | None = None
@@ -606,55 +355,3 @@ class Values(abc.ABC):
 
     def _may_be_filtered(self, held: Held, place: Place) -> bool:
         return self.filtered_at != NONE and bool(place.step or not held.label)
-
-    def _current(self, tensor: torch.Tensor, producer: int, *, is_used: bool) -> int:
-        return self._value(tensor, self._entry(tensor), self._geometry(tensor), producer, is_used)
-
-    def _value(
-        self, tensor: torch.Tensor, entry: Held, geometry: Geometry, producer: int, is_used: bool
-    ) -> int:
-        """The value of a tensor whose memory is as it was last seen."""
-        memory, name, writer = entry.memory, entry.label, self._writer
-        assert memory is not None
-        seen = memory.values.get(geometry)
-        if seen is None or seen[2] != name:  # a weight is named when its module runs
-            producer, shown = seen[1] if seen else producer, name
-            if memory.follows_filtered_ops and memory.writer == NONE:
-                shown = f"{name or 'a tensor'}{FROM_FILTERED_OPS}"
-            label = writer.string(shown) if shown else 0
-            where = memory.buffer, memory.serial, memory.writer, producer
-            serial = writer.value(*geometry, *where, label, memory.state_of(tensor))
-            if not memory.is_initialised:
-                self.gaps.note_value(tensor, memory, serial, producer == memory.writer)
-            seen = memory.values[geometry] = serial, producer, name
-        if memory.buffer == NONE and memory.has_content:
-            memory.sketch(tensor, seen[0], writer, is_used)
-        return seen[0]
-
-    def _geometry(self, tensor: torch.Tensor) -> Geometry:
-        return self._layout(tensor, self._entry(tensor).device), int(tensor.storage_offset())
-
-    def _layout(self, tensor: torch.Tensor, origin: str) -> int:
-        dtype, shape, strides = tensor.dtype, tensor.size(), tensor.stride()
-        device = origin or tensor.device
-        flags = tensor.is_conj(), tensor.is_neg()
-        if (number := self._layouts.get(key := (dtype, shape, strides, device, flags))) is None:
-            layout = Layout(dtype, tuple(shape), strides, str(device), *flags)
-            number = self._layouts[key] = self._writer.layout(layout)
-            self.has_complex |= dtype.is_complex
-            if tensor.is_cpu and not (origin or dtype.is_complex):
-                facts = number, span(shape, strides), tensor.is_contiguous() and not flags[1]
-                self._host_layouts[dtype, shape, strides, flags[1]] = facts
-            if not isinstance(device, str) and device not in self._devices:
-                self._devices.add(device)
-                self._writer.note("environment", {f"device {device}": describe_device(device)})
-        return number
-
-    def _skip(self, tensor: torch.Tensor, reason: str, producer: int, wrote: bool = False) -> int:
-        return self._missing(without_elements(tensor, reason), producer, wrote)
-
-    def _missing(self, layout: Layout, producer: int, wrote: bool = False) -> int:
-        where = next(self._serials), producer if wrote else NONE, producer
-        return self._writer.value(
-            self._writer.layout(layout), 0, NONE, *where, 0, schema.INITIALISED
-        )
