@@ -1,28 +1,29 @@
 """Follows what sets an op apart back to the line that made it. One rule for each kind of origin."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from opdiff._blame.operands import Operands, examined
 from opdiff._check.replay import obstacle
 from opdiff._check.unrounding import in_floats
-from opdiff._findings import SIDES, Finding, Place, Side
+from opdiff._findings import Finding, Place, Side
 from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._match.links import Links
-from opdiff._match.numbers import Numbers, Sample, sample_of
-from opdiff._match.parting import Parting, Source, in_one_row, is_plain, only_moves, route_to
-from opdiff._ops import traits
+from opdiff._match.parting import MASKED, Parting, is_plain, only_moves, only_reshapes
+from opdiff._ops import replayable, tables, traits
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Frame, Op, Value
+from opdiff._trace import Frame, Op, Value, Version
 from opdiff._trace.definitions import definitions_of
 
 _SHOWN = 8  # elements
+_LITERAL = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?")
 _FURTHEST = 64  # values that go into one position, mask or table
-_RIVALS, _LARGEST = 16, 1 << 22  # sources on the other side, and elements in an operand
 
 
 class Origin(NamedTuple):
@@ -36,7 +37,10 @@ class Origin(NamedTuple):
 def with_origin(links: Links, finding: Finding, parting: Parting | None) -> Finding:
     """The likeliest that is not on the finding's own line."""
     op = links.graphs[finding.side].trace[finding.index]
-    for origin in _origins(links, finding, op, parting):
+    operands = examined(parting, finding.side, op) if parting else None
+    if operands and (value := operands.transposed):
+        finding = _transposed(links.graphs[finding.side], finding, value)
+    for origin in _origins(links, finding, op, operands):
         if _line(origin.place.source) != _line(op.source):
             message, details = f"{finding.message} {origin.sentence}", dict(finding.details)
             details["origin"] = origin.kind
@@ -50,31 +54,59 @@ def _line(frame: Frame | None) -> tuple[str, int] | None:
     return (frame.file, frame.line) if frame else None
 
 
-def _origins(links: Links, finding: Finding, op: Op, parting: Parting | None) -> Iterator[Origin]:
+def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) -> Iterator[Origin]:
     side, graph = finding.side, links.graphs[finding.side]
     yield from _detached(links, side, op)
     yield from _written_backward(side, op)
-    numbers = {x for x in traits.scalar_arguments(op).values() if type(x) in (int, float)}
-    has_its_own_number = bool(numbers - {0, 1} - _scalars_of(links.graphs[other(side)]))
-    if has_its_own_number or not parting:
+    numbers = _numbers_from_elsewhere(op)
+    if not operands or (numbers - _scalars_of(links.graphs[other(side)]) and not operands.wrong):
         yield from _python_number(graph, op)
-    if not parting:
+    if not operands:
         return
-    odd = _odd_operands(links, parting, side, op)
-    every = list(dict.fromkeys([*odd, *traits.read_inputs(op).values()]))
+    wrong, every = operands.wrong, operands.open
+    suspects = wrong or operands.odd
+    # A backward op has its forward op's line, which says nothing of the gradient that it is given.
+    unmade = operands.odd if op.phase == "backward" else operands.unmade
     yield from _wrapped_around(graph, every)
     for value in every:
         yield from _stale(graph, op, value)
-    for value in every:
-        yield from _position_or_mask(links, side, op, value, is_the_odd_one=odd == [value])
-    yield from _on_its_own_line(links, side, op, odd or every)
-    for value in odd or every:
-        yield from _rearranged(links, side, value)
-    if has_its_own_number:
+    if "scale" in finding.details:
+        yield from _python_number(graph, op) if numbers else ()
+        unscaled = unmade if traits.is_pointwise(op) else suspects
+        yield from _made_elsewhere(graph, op, [_unmoved(graph, value) for value in unscaled])
         return
-    yield from _made_elsewhere(graph, op, odd)
-    yield from _python_number(graph, op)
-    yield from _viewed(links, side, every)
+    # A row of a table is where it should be, unless something speaks against it.
+    moved = [value for value in every if value in suspects or not _is_looked_up(graph, value)]
+    for value in (*moved, *operands.earlier):
+        yield from _position_or_mask(links, side, op, value, is_the_odd_one=suspects == [value])
+    yield from _on_its_own_line(links, side, op, suspects or every)
+    for value in moved:
+        yield from _rearranged(links, side, value)
+    yield from _overwritten(links, side, wrong)
+    yield from _made_elsewhere(graph, op, unmade)
+    yield from _viewed(links, side, suspects if len(suspects) == 1 else wrong)
+    if any(value.writer is None for value in wrong) or (numbers and not wrong):
+        yield from _python_number(graph, op)
+
+
+def _numbers_from_elsewhere(op: Op) -> set[float]:
+    """Its scalar arguments that are not written out on its line."""
+    written = {float(text) for text in _LITERAL.findall(op.source.code if op.source else "")}
+    numbers = (x for x in traits.scalar_arguments(op).values() if type(x) in (int, float))
+    return {x for x in numbers if abs(x) not in written and x not in (0, 1)}
+
+
+def _is_looked_up(graph: Graph, value: Value) -> bool:
+    maker = graph.writer(graph.route(value).base)
+    return bool(maker and traits.functional_name(maker.name) in replayable.LOOKUPS)
+
+
+def _transposed(graph: Graph, finding: Finding, value: Value) -> Finding:
+    base, _ = graph.route(value)
+    sentence = f"With {f'`{base.label}`' if base.label else f'its {value} operand'} transposed"
+    message = f"{finding.message} {sentence}, it gives the {other(finding.side)}'s numbers."
+    details = {**finding.details, "transposed": [-2, -1]}
+    return dataclasses.replace(finding, message=message, details=details)
 
 
 def _where(op: Op) -> object:
@@ -96,11 +128,19 @@ def _detached(links: Links, side: Side, op: Op) -> Iterator[Origin]:
 
 
 def _is_differentiated(graph: Graph, cut: Op) -> bool:
-    """Whether it comes before the forward op of a later backward op, unlike a loss for a log."""
+    """Whether it goes into a loss or the forward op of a backward op, unlike a loss for a log."""
     ops = graph.trace.columns.ops
-    starts = np.flatnonzero((ops["forward"] > cut.index) & (ops["step"] == cut.step))
-    forward = int(ops["forward"][starts].min(initial=len(ops)))
-    return bool(len(starts)) and graph.last_reads[cut.input_values[0].version[1]] >= forward
+    backward = np.flatnonzero((ops["forward"] >= 0) & (ops["step"] == cut.step))
+    forward, made = set(ops["forward"][backward].tolist()), set[Version]()
+    for op in map(graph.trace.__getitem__, range(cut.index + 1, backward.max(initial=0))):
+        read = {value.version for value in op.input_values}
+        if op.name == "aten.ones_like" and read & made:  # which starts a backward pass
+            return True
+        if read & made or cut.input_values[0].version in read:
+            if op.index in forward:
+                return True
+            made |= {value.version for value in op.output_values} - read
+    return False
 
 
 def _written_backward(side: Side, op: Op) -> Iterator[Origin]:
@@ -163,8 +203,8 @@ def _position_or_mask(
 ) -> Iterator[Origin]:
     """The last line to shape it, and the user's own before a library's."""
     graph = links.graphs[side]
-    made = _bookkeeping(graph, value, {}) or []
-    own = [(op, each) for op, each in made if _is_its_own(links, side, each)]
+    made = _bookkeeping(graph, value, {}).steps
+    own = [(op, each) for op, each in made if _is_its_own(links, side, each, is_the_odd_one)]
     whole = [(op, each) for op, each in made if is_the_odd_one and not is_inexact(each.dtype)]
 
     def rank(entry: tuple[Op, Value]) -> tuple[bool, bool, int]:
@@ -187,55 +227,71 @@ def _last_to_give(graph: Graph, first: Op, value: Value, reader: Op) -> Op:
     return next((op for op in ops if value.serial in {v.serial for v in op.output_values}), first)
 
 
-Made = list[tuple[Op, Value]] | None
+class _Making(NamedTuple):
+    """The steps that make a position, a mask or a table. A pure one needs no data."""
+
+    steps: list[tuple[Op, Value]]
+    is_pure: bool
+
+
 _RESPELLING = ("aten.bitwise_not", "aten.logical_not", "aten.rsub", "aten.lift_fresh_copy")
 
 
-def _bookkeeping(graph: Graph, value: Value, seen: dict[Value, Made]) -> Made:
-    """The steps in the making of a position, a mask or a table. None for what needs data."""
+def _bookkeeping(graph: Graph, value: Value, seen: dict[Value, _Making]) -> _Making:
+    """Data that is moved about is set apart by its indices. Arithmetic on it ends the search."""
     if value in seen or len(seen) > _FURTHEST:
-        return seen.get(value)
-    seen[value] = None
-    base, parts = graph.route(value).base, graph.writing_parts(value)
-    if not parts:
+        return seen.get(value, _Making([], False))
+    seen[value] = _Making([], False)
+    if not (parts := graph.writing_parts(value)):
         seen[value] = _from_outside(graph, value)
         return seen[value]
-    op = parts[0].op
-    found = {v: _bookkeeping(graph, v, seen) for part in parts for v in part.dependencies}
-    has_indices = any(own is not None and not is_inexact(each.dtype) for each, own in found.items())
-    is_drawn = op.rng is not None and is_inexact(base.dtype)
-    if None not in found.values() and not is_drawn:
-        is_step = traits.role(op) == "compute" and op.name not in _RESPELLING
-        seen[value] = [(op, parts[0].output_values[0])] * is_step
-    elif has_indices and only_moves(op):  # a lookup in a learned table is set apart by its indices
-        seen[value] = []
-    if (steps := seen[value]) is not None:
-        steps += (step for own in found.values() for step in own or ())
+    op, made = parts[0].op, parts[0].output_values[0]
+    found = [_bookkeeping(graph, v, seen) for part in parts for v in part.dependencies]
+    is_drawn = op.rng is not None and is_inexact(made.dtype)
+    is_pure = all(each.is_pure for each in found) and not is_drawn
+    is_step = traits.role(op) == "compute" and op.name not in _RESPELLING
+    steps = [(op, made)] * (is_step and (is_pure or made.dtype == torch.bool))
+    if is_pure or _is_moving(op) or _adds_a_mask(op) or made.dtype == torch.bool:
+        steps += dict.fromkeys(step for each in found for step in each.steps)
+    seen[value] = _Making(steps, is_pure)
     return seen[value]
 
 
-def _from_outside(graph: Graph, value: Value) -> Made:
+def _is_moving(op: Op) -> bool:
+    return only_moves(op) or traits.functional_name(op.name) in tables.SCATTERS
+
+
+def _adds_a_mask(op: Op) -> bool:
+    terms = op.input_values if traits.functional_name(op.name) == "aten.add" else []
+    sizes = (value.peek().abs() for value in terms if is_plain(value))
+    return any(((each == 0) | (each >= MASKED)).all() for each in sizes)
+
+
+def _from_outside(graph: Graph, value: Value) -> _Making:
     base, views = graph.route(value)
     literals = graph.trace.named("aten.lift_fresh")  # as from `torch.tensor`
     if op := next((op for op in literals if op.input_values[0].storage == base.storage), None):
-        return [(op, base)]
+        return _Making([(op, base)], True)
     if is_inexact(base.dtype):
-        return None if len(base.shape) > 1 else []
-    return [
-        (op, op.output_values[at]) for op, at in views if op.output_values[at].numel < base.numel
-    ]
+        return _Making([], len(base.shape) < 2)
+    cuts = [(op, op.output_values[at]) for op, at in views]
+    return _Making([(op, cut) for op, cut in cuts if cut.numel < base.numel], True)
 
 
-def _is_its_own(links: Links, side: Side, value: Value) -> bool:
+def _is_its_own(links: Links, side: Side, value: Value, is_suspect: bool) -> bool:
     """Constants such as zeros say nothing, however many of them there are."""
     if value.skipped or (value.numel > 1 and len(value.peek().unique()) == 1):
         return False
-    if value.numel == 1 and is_inexact(value.dtype) and not abs(float(value.peek())) < 1e4:
+    if value.numel == 1 and is_inexact(value.dtype) and not abs(value.peek().item()) < MASKED:
         return False
     theirs = (v for op in links.graphs[other(side)].trace for v in op.output_values)
-    alike = (v for v in theirs if (v.numel, v.dtype) == (value.numel, value.dtype))
+    alike = (v for v in theirs if v.dtype == value.dtype and not v.skipped)
     own = value.peek().flatten()
-    return not any(not each.skipped and each.peek().flatten().equal(own) for each in alike)
+    # A slice of the other side's positions is what a chunk or a decoding step rightly has.
+    is_counting = value.dtype != torch.bool and not is_inexact(value.dtype)
+    if is_counting and not is_suspect and (own.diff() == 1).all():
+        return not any(v.numel >= len(own) and torch.isin(own, v.peek()).all() for v in alike)
+    return not any(v.numel == len(own) and v.peek().flatten().equal(own) for v in alike)
 
 
 def _text(value: Value) -> str:
@@ -246,10 +302,28 @@ def _text(value: Value) -> str:
 def _rearranged(links: Links, side: Side, value: Value) -> Iterator[Origin]:
     graph = links.graphs[side]
     maker = graph.writer(graph.route(value).base)
-    is_moving = maker and traits.is_exact(maker) and (only_moves(maker) or maker.written)
+    is_moving = maker and (_is_moving(maker) or (traits.is_exact(maker) and maker.written))
     if maker and is_moving and not links.linked[side][maker.index]:
         sentence = f"If it is as meant, {maker.name} at {_where(maker)} has misplaced its operand."
         yield Origin("layout", Place.of(maker, side), sentence)
+
+
+def _overwritten(links: Links, side: Side, operands: list[Value]) -> Iterator[Origin]:
+    for writer in filter(None, map(links.graphs[side].writer, operands)):
+        pair = links.pair(side, writer.index) if links.linked[side][writer.index] else None
+        if writer.written and not (pair and all(each.written for each in pair.ops)):
+            sentence = f"{writer.name} at {_where(writer)} has changed an operand in place."
+            yield Origin("operand", Place.of(writer, side), sentence)
+
+
+def _unmoved(graph: Graph, value: Value) -> Value:
+    """As it was before any mask or copy."""
+    while (op := graph.writer(value)) and only_moves(op):
+        inputs = [each for each in traits.read_inputs(op).values() if is_plain(each) and each.shape]
+        if len(inputs) != 1:
+            break
+        value = inputs[0]
+    return value
 
 
 def _on_its_own_line(links: Links, side: Side, op: Op, operands: list[Value]) -> Iterator[Origin]:
@@ -283,33 +357,9 @@ def _made_elsewhere(graph: Graph, op: Op, operands: list[Value]) -> Iterator[Ori
 def _viewed(links: Links, side: Side, operands: list[Value]) -> Iterator[Origin]:
     """On a line that does nothing else."""
     graph = links.graphs[side]
-    for view, _ in (each for value in operands for each in graph.route(value).views):
+    views = (view for value in operands for view, _ in graph.route(value).views)
+    for view in sorted(views, key=only_reshapes):
         lines = graph.trace.columns.ops["site"] == graph.trace.columns.ops["site"][view.index]
         if not (graph.have_role("compute")[lines].any() or links.graphs[other(side)].runs(view)):
             sentence = f"It sees an operand through the {view.name} at {_where(view)}."
             yield Origin("layout", Place.of(view, side), sentence)
-
-
-def _odd_operands(links: Links, parting: Parting, side: Side, op: Op) -> list[Value]:
-    """Those that the other side's sources were not given."""
-    rival, rows = other(side), {each: way.own for each, way in parting.ways.items()}
-    if sum(value.writer is not None for value in op.input_values) > 1:
-        narrowed = {each: in_one_row(parting, each) for each in SIDES}
-        rows = narrowed if any(each.op.index == op.index for each in narrowed[side]) else rows
-    sources = {each.op.index for each in parting.ways[rival].sources}
-    rivals = [each for each in rows[rival] if each.op.index in sources][:_RIVALS]
-    numbers = Numbers([sample for _, sample in _used(links, parting, rival, rivals)])
-    own = _used(links, parting, side, [each for each in rows[side] if each.op.index == op.index])
-    return [value for value, sample in own if numbers.look_up(sample).lacking.any()]
-
-
-def _used(
-    links: Links, parting: Parting, side: Side, sources: Iterable[Source]
-) -> Iterator[tuple[Value, Sample]]:
-    """The numbers that the sources' wrong outputs were made from."""
-    used = (each for source in sources for each in source.used.items())
-    masks = {v: mask for v, mask in used if is_plain(v) and v.numel <= _LARGEST and mask.any()}
-    twin = parting.twins.fresh()[side]
-    tensors = twin.values(route_to(links.graphs[side], masks), list(masks))
-    for (value, mask), tensor in zip(masks.items(), tensors, strict=True):
-        yield value, sample_of(tensor[mask])

@@ -1,7 +1,6 @@
 """Sharpens a `structure` finding: the op that first makes numbers which the other side lacks."""
 
 import dataclasses
-import itertools
 import math
 from typing import Any
 
@@ -14,10 +13,10 @@ from opdiff._evidence.metrics import gap
 from opdiff._findings import Finding, Place, Side
 from opdiff._findings.wording import number, other
 from opdiff._graph.results import Result
-from opdiff._match.factors import mending_factor
+from opdiff._match.factors import Factor, mending_factor
 from opdiff._match.links import Links
 from opdiff._match.pairing import Pairing
-from opdiff._match.parting import Parting, only_moves, parting_behind
+from opdiff._match.parting import Parting, Way, only_moves, only_reshapes, parting_behind
 from opdiff._ops import traits
 from opdiff._trace import Op, Value
 
@@ -38,7 +37,7 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
         return findings
     found = dataclasses.replace(first, message=first.message.partition(IN_THE_END)[0].rstrip())
     if not _is_an_edit(links, first):
-        found = _by_a_factor(links, parting, both, _first_source(links, parting, found))
+        found = _at_the_line(links, parting, both, found)
     found = _badly_quantised(links, parting) or with_origin(links, found, parting)
     effect, details = _effect(parting, b)
     message, details = f"{found.message} {effect}", {**found.details, **details}
@@ -77,15 +76,39 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     unlinked = before[~links.linked[finding.side][before]].tolist()
     if any(trace[index].source != finding.source for index in unlinked):
         return False
-    later = (at for at in after.tolist() if trace[at].source != finding.source)
-    pairs = [links.pair(finding.side, at) for at in itertools.islice(later, 1)]
-    return all(pair and pair.same_code for pair in pairs)
+    # Where nothing runs after it, the line before must show that there is one code.
+    others = (
+        at for at in (*after.tolist(), *before[::-1].tolist()) if trace[at].source != op.source
+    )
+    pair = next((links.pair(finding.side, at) for at in others), None)
+    return bool(pair and pair.same_code)
+
+
+def _at_the_line(
+    links: Links, parting: Parting, results: list[tuple[Result, ...]], first: Finding
+) -> Finding:
+    """Where scaling one operand makes the twins equal, that is the line, whatever comes first."""
+    way, scaled = parting.ways["candidate"], parting
+    found = _first_source(links, parting, first)
+    if found.cause != "structure":
+        return found
+    larger = next(((a.value, b.value) for a, b in results if b.value.numel > 1), None)
+    if way.value.numel == 1 and larger:  # any factor would mend a loss
+        scaled = parting_behind(links, parting.twins, larger) or parting
+    if factor := mending_factor(scaled, "candidate"):
+        return _by_a_factor(links, way, factor, found)
+    return _with_a_missing_term(scaled, found)
 
 
 def _first_source(links: Links, parting: Parting, first: Finding) -> Finding:
     """The side under test is preferred."""
     sources = {side: [each.op for each in way.sources] for side, way in parting.ways.items()}
     side: Side = "candidate" if sources["candidate"] else "reference"
+    is_aside = first.side == "reference" or first.phase == "backward"
+    if side == "reference" and is_aside and (last := _last_to_arrange(links, parting)):
+        message = "The candidate makes no numbers of its own, and this gives its result."
+        place = Place.of(sources[side][0], side) if sources[side] else _place_of(links, first)
+        return Finding.at(last, "candidate", "structure", message, counterpart=place)
     if not sources[side] or (side == "reference" and first.side == "candidate"):
         return first
     op = sources[side][0]
@@ -97,6 +120,19 @@ def _first_source(links: Links, parting: Parting, first: Finding) -> Finding:
     found = Finding.at(op, side, "structure", message)
     found = (called_otherwise(rival, op, None) if rival else None) or found
     return dataclasses.replace(found, counterpart=Place.of(rival, other(side)) if rival else None)
+
+
+def _place_of(links: Links, finding: Finding) -> Place:
+    return Place.of(links.graphs[finding.side].trace[finding.index], finding.side)
+
+
+def _last_to_arrange(links: Links, parting: Parting) -> Op | None:
+    """Of the lines that only the candidate runs. A reshape keeps the order, so it comes last."""
+    graph, value = links.graphs["candidate"], parting.ways["candidate"].value
+    base, views = graph.route(value)
+    ops = [*(op for op, _ in views), *filter(None, [graph.writer(base)])]
+    own = (op for op in ops if not links.graphs["reference"].runs(op))
+    return min(own, key=only_reshapes, default=None)
 
 
 def _entry(links: Links, parting: Parting, side: Side, source: Op, rival: Op | None) -> Op | None:
@@ -115,28 +151,29 @@ def _is_one_line(left: Op, right: Op) -> bool:
     return bool(left.source and right.source and left.source.code == right.source.code)
 
 
-def _by_a_factor(
-    links: Links, parting: Parting, results: list[tuple[Result, ...]], found: Finding
-) -> Finding:
-    """Where scaling one operand makes the twins equal, that is the line, whatever comes first."""
-    if found.cause != "structure":
-        return found
-    larger = next(((a.value, b.value) for a, b in results if b.value.numel > 1), None)
-    if parting.ways["candidate"].value.numel == 1 and larger:  # any factor would mend a loss
-        parting = parting_behind(links, parting.twins, larger) or parting
-    if factor := mending_factor(parting, "candidate"):
-        by = factor.value
-        op, name = max(factor.operands, key=lambda each: _likelihood(each.op, by))
-        is_extra, what = abs(by) < _NOTHING, f"`{name}`"
-        scaled = (value for each in factor.operands for value in each.op.values_of(each.argument))
-        is_first = found.side == "candidate" and found.index in {v.writer for v in scaled}
-        if is_first and not is_extra and _likelihood(op, by) < 0:  # nothing speaks for a later op
-            op, what = links.graphs["candidate"].trace[found.index], "output, as it is read,"
-        change = f"Without its {what}" if is_extra else f"With its {what} times {number(by, 5)}"
-        message = f"{change} in every run of this line, the sides would be equal."
-        details = {"extra_term" if is_extra else "scale": by}
-        place = found.counterpart if found.side == "candidate" else None
-        return Finding.at(op, "candidate", "structure", message, details=details, counterpart=place)
+def _by_a_factor(links: Links, way: Way, factor: Factor, found: Finding) -> Finding:
+    trace, by = links.graphs["candidate"].trace, factor.value
+    is_extra = abs(by) < _NOTHING
+    ops = [(each.op, f"`{each.argument}`") for each in factor.operands]
+    is_forward = not any(each.op.phase == "backward" for each in way.own)
+    if is_forward and all(op.phase == "backward" for op, _ in ops):
+        # The loss is wrong already, so the fault is in the op that this is the backward of.
+        own = {each.op.index: each.op for each in way.own}
+        if not (ops := [(own[op.forward], "output") for op, _ in ops if op.forward in own]):
+            return found
+    op, what = max(ops, key=lambda each: _likelihood(each[0], by))
+    scaled = (value for each in factor.operands for value in each.op.values_of(each.argument))
+    is_first = found.side == "candidate" and found.index in {v.writer for v in scaled}
+    if is_first and not is_extra and _likelihood(op, by) < 0:  # nothing speaks for a later op
+        op, what = trace[found.index], "output, as it is read,"
+    change = f"Without its {what}" if is_extra else f"With its {what} times {number(by, 5)}"
+    message = f"{change} in every run of this line, the sides would be equal."
+    details = {"extra_term" if is_extra else "scale": by}
+    place = found.counterpart if found.side == "candidate" else None
+    return Finding.at(op, "candidate", "structure", message, details=details, counterpart=place)
+
+
+def _with_a_missing_term(parting: Parting, found: Finding) -> Finding:
     if (factor := mending_factor(parting, "reference")) and abs(factor.value) < _NOTHING:
         op, name = factor.operands[-1]
         message = (

@@ -24,9 +24,12 @@ def relation(reference: Tensor, candidate: Tensor) -> tuple[str, dict[str, Any]]
         return guess.shape == b.shape and float((guess - b).norm()) <= slack
 
     if a.shape == b.shape and a.is_floating_point():
-        if is_it(a * (factor := float((a * b).sum() / a.square().sum()))):
-            return f"the reference's times {number(factor, 5)}", {"factor": factor}
-        if is_it(a + (offset := float((b - a).mean()))):
+        factor, offset = float((a * b).sum() / a.square().sum()), float((b - a).mean())
+        # Both fit numbers that are large and close together, and the better fit is the true one.
+        if is_it(a * factor) and not (a + offset - b).norm() < (a * factor - b).norm():
+            digits = next((n for n in range(5, 16) if number(factor, n) != "1"), 16)
+            return f"the reference's times {number(factor, digits)}", {"factor": factor}
+        if is_it(a + offset):
             return f"the reference's plus {number(offset, 5)}", {"offset": offset}
     for first, second in itertools.combinations(range(a.dim()), 2):
         if is_it(a.transpose(first, second)):

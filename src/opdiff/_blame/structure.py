@@ -67,7 +67,7 @@ class Structure:
         message = "The same op is given other tensors on the two sides."
         if pair.overwritten and not others:
             message = "The sides write to other parts of a tensor."
-        elif pair.reference.name != pair.candidate.name:
+        elif len({traits.functional_name(op.name) for op in pair.ops}) > 1:
             message = _other_options(*pair.ops)
         return Finding.at(pair.candidate, "candidate", "structure", message, metrics=pair.metrics)
 

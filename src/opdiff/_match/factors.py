@@ -72,7 +72,11 @@ def mending_factor(parting: Parting, side: Side) -> Factor | None:
     gap = target - way.exact.reshape(-1)
     if int(parting.wrong.sum()) < _FEWEST or not gap.sum().isfinite():
         return None
+    # A line that ran before the sides parted has shown that it is right.
+    start, trace = min((each.op.index for each in way.sources), default=0), way.walk.graph.trace
+    cleared = {line_of(trace[at]) for at in way.route if at < start and way.walk.is_shared(at)}
     ops = (each.op for each in reversed(way.own) if not only_moves(each.op))
+    ops = (op for op in ops if line_of(op) not in cleared)
     operands = {_key(op, name): Operand(op, name) for op in ops for name in _operands(op).values()}
     keys = sorted(operands, key=lambda key: operands[key].op.index)
     with contextlib.suppress(RuntimeError, IndexError):  # no derivative, or a forged index

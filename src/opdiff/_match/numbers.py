@@ -41,8 +41,10 @@ def _is_chosen(numbers: Table, thinning: int) -> Table:
 
 
 def sample_of(tensor: Tensor, thinning: int = 1) -> Sample:
-    """About one element in `thinning`."""
-    numbers = as_float64(tensor).reshape(-1).contiguous().numpy()
+    """About one element in `thinning`. A complex number is two."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    numbers = as_float64(tensor).resolve_neg().reshape(-1).contiguous().numpy()
     if thinning == 1 or len(numbers) <= _KEPT_WHOLE:
         return Sample(tuple(tensor.shape), numbers.copy(), None)
     places = np.flatnonzero(_is_chosen(numbers, thinning))
@@ -65,6 +67,9 @@ class Numbers:
         slack = _EXACTLY * np.abs(sample.numbers)
         at = self._sorted.searchsorted(np.nan_to_num(sample.numbers - slack))
         return bool((self._sorted[at] <= sample.numbers + slack).any())
+
+    def find(self, tensor: Tensor) -> Found:
+        return self.look_up(sample_of(tensor, self._thinning))
 
     def look_up(self, sample: Sample) -> Found:
         """Zeros and masks occur everywhere, and are neither lacking nor shared.

@@ -27,12 +27,14 @@ from opdiff._match.pairs import ValuePair
 from opdiff._match.twins import Twins
 from opdiff._ops import replayable, traits
 from opdiff._ops.numbers import as_float64, is_raw
-from opdiff._thresholds import SAME_PROGRAM
+from opdiff._ops.tables import names
+from opdiff._thresholds import SAME_NUMBER, SAME_PROGRAM
 from opdiff._trace import Op, Value, Version
 
 _MOST_NUMBERS = 1 << 21  # of one side's twin. Past that, they are sampled
 _MOST_ELEMENTS, _MOST_OPS = 1 << 30, 50_000  # the walk holds a byte for each element
-_MASKED = 1e4
+MASKED = 1e4
+_RESHAPES = names("view _unsafe_view reshape flatten squeeze unsqueeze alias detach")
 _SMALL_LEAF = 1 << 16  # such as a table, which the other side may compute
 
 
@@ -84,8 +86,8 @@ def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | N
     """None where the way to the result is too long to hold in memory."""
     results, graphs = dict(zip(SIDES, values, strict=True)), links.graphs
     routes = {side: route_to(graphs[side], [results[side]]) for side in SIDES}
-    has_numbers = all(v.numel and not (v.skipped or is_raw(v.dtype)) for v in values)
-    if not has_numbers or max(map(len, routes.values())) > _MOST_OPS:
+    are_known = all(v.numel and not (v.skipped or is_raw(v.dtype)) for v in values)
+    if not are_known or max(map(len, routes.values())) > _MOST_OPS:
         return None
     sizes = {side: _size(graphs[side], routes[side]) for side in SIDES}
     if max(sizes.values()) > _MOST_ELEMENTS:
@@ -110,8 +112,16 @@ def only_moves(op: Op) -> bool:
     return traits.functional_name(op.name) in replayable.REARRANGEMENTS
 
 
+def only_reshapes(op: Op) -> bool:
+    return op.name in _RESHAPES or traits.role(op) == "move"
+
+
 def is_plain(value: Value) -> bool:
     return value.dtype.is_floating_point and bool(value.numel) and not value.skipped
+
+
+def has_numbers(value: Value) -> bool:
+    return is_plain(value) or (value.dtype.is_complex and bool(value.numel) and not value.skipped)
 
 
 def _size(graph: Graph, route: list[int]) -> int:
@@ -156,9 +166,9 @@ def _play(
         is_new, is_open = not traits.is_exact(op), not links.linked[side][op.index]
         for part in graph.parts(op.index) if op.output_values else ():
             leaves = {v for v in part.inputs if v.writer is None and v.numel <= _SMALL_LEAF} - met
-            every += (sample_of(twin.read(v), thinning) for v in filter(is_plain, leaves))
+            every += (sample_of(twin.read(v), thinning) for v in filter(has_numbers, leaves))
             met |= leaves
-            for value in filter(is_plain, part.output_values * (is_new or is_open)):
+            for value in filter(has_numbers, part.output_values * (is_new or is_open)):
                 samples[value] = sample_of(twin.read(value), thinning)
                 every += [samples[value]] * is_new
             is_costly = thinning > 1 and traits.functional_name(op.name) in replayable.MATMULS
@@ -168,43 +178,52 @@ def _play(
 
 
 class _Marks:
-    """Truth values over the elements of each storage."""
+    """Truth values over the elements of each storage. A complex one has two, as its views do."""
 
     def __init__(self) -> None:
-        self.held: dict[tuple[Version, int], Tensor] = {}  # also by element size
-
-    def whole(self, value: Value) -> Tensor | None:
-        return self.held.get((value.version, value.dtype.itemsize))
+        self.held: dict[tuple[Version, int], Tensor] = {}
 
     def of(self, value: Value) -> Tensor | None:
         """None where none is set."""
-        whole = self.whole(value)
-        mask = None if whole is None else whole.as_strided(value.shape, value.strides, value.offset)
-        return mask if mask is not None and mask.any() else None
+        if (whole := self.held.get(_place(value))) is None:
+            return None
+        mask = _window(value, whole)
+        mask = mask.any(-1) if value.dtype.is_complex else mask[..., 0]
+        return mask if mask.any() else None
 
     def add(self, value: Value, mask: Tensor) -> None:
         for dim, stride in enumerate(value.strides):
             mask = mask if stride else mask.any(dim, keepdim=True)
-        _once(value, self._made(value)).logical_or_(mask)
+        _once(value, self._made(value)).logical_or_(mask[..., None])
 
     def carry(self, start: Value, end: Value, written: Value) -> None:
         """From one version of a storage to another, but for the part that lies between them."""
-        if (marks := self.whole(start)) is not None and len(marks) == _elements(end):
+        marks = self.held.get(_place(start))
+        if marks is not None and len(marks) == end.storage_bytes // _place(end)[1]:
             rest = marks.clone()
             _once(written, rest).fill_(False)
             self._made(end).logical_or_(rest)
 
     def _made(self, value: Value) -> Tensor:
-        if (whole := self.whole(value)) is None:
-            whole = torch.zeros(_elements(value), dtype=torch.bool)
-            self.held[value.version, value.dtype.itemsize] = whole
-        return whole
+        if (place := _place(value)) not in self.held:
+            self.held[place] = torch.zeros(value.storage_bytes // place[1], dtype=torch.bool)
+        return self.held[place]
+
+
+def _place(value: Value) -> tuple[Version, int]:
+    """Its storage, and how many bytes each mark stands for."""
+    return value.version, value.dtype.itemsize >> value.dtype.is_complex
+
+
+def _window(value: Value, marks: Tensor) -> Tensor:
+    width = 1 + value.dtype.is_complex
+    strides = [width * stride for stride in value.strides]
+    return marks.as_strided((*value.shape, width), (*strides, 1), width * value.offset)
 
 
 def _once(value: Value, marks: Tensor) -> Tensor:
     """An expanded dimension is one element in memory."""
-    once = tuple(slice(None if stride else 1) for stride in value.strides)
-    return marks.as_strided(value.shape, value.strides, value.offset)[once]
+    return _window(value, marks)[tuple(slice(None if stride else 1) for stride in value.strides)]
 
 
 def _partly_written(part: Part) -> Iterator[tuple[Value, Value]]:
@@ -223,23 +242,31 @@ class Walk:
         samples: dict[Value, Sample],
         theirs: Numbers,
     ) -> None:
-        self._graph, self._linked, self._route = links.graphs[side], links.linked[side], route
-        self._lacking = _Marks()
+        self.graph, self._linked, self._route = links.graphs[side], links.linked[side], route
+        self.theirs, self._lacking = theirs, _Marks()
         self._shared: dict[Value, Tensor] = {}
         self._given: set[int] = set()  # ops that only move about what both sides were given
-        for op in map(self._graph.trace.__getitem__, route):
-            self._note_lacking(op, samples, theirs)
+        for op in map(self.graph.trace.__getitem__, route):
+            self._note_lacking(op, samples)
 
     def back(self, result: Value, wrong: Tensor) -> list[Source]:
         """The ops whose numbers the other side lacks and that lead to these elements, in order."""
         own, marks = [], _Marks()
-        if not self._mark(marks, result, wrong) and self._graph.side == "candidate":
+        if not self._mark(marks, result, wrong) and self.graph.side == "candidate":
             marks.add(result, wrong)  # the reference has these numbers, but goes on from them
         for part, marked in self._backwards(marks):
             if used := self._used(part, marked):
                 new = [v for value in used for v in self._mark(marks, value, used[value])]
                 own.append(Source(part.op, used, new))
         return own[::-1]
+
+    def is_shared(self, index: int) -> bool:
+        """Whether the other side has all that the op made."""
+        values = self.graph.trace[index].output_values
+        return bool(self._linked[index]) or (
+            any(value in self._shared for value in values)
+            and all(self._lacking.of(value) is None for value in values)
+        )
 
     def fair_ops(self) -> set[int]:
         """All runs of an expression whose lacking numbers lead, in any run, to shared ones."""
@@ -251,16 +278,16 @@ class Walk:
                 for at, value in zip(part.outputs, part.output_values, strict=True):
                     if value in self._shared:
                         sizes = value.peek().abs()  # a masked element says nothing of its inputs
-                        shared = self._shared[value] & (sizes > 0) & (sizes < _MASKED)
+                        shared = self._shared[value] & (sizes > 0) & (sizes < MASKED)
                         marked[at] = marked.get(at, False) | shared
                 for value, mask in self._used(part, marked, is_certain=True).items():
-                    self._mark(marks, value, mask)
+                    self._mark(marks, value, mask & _could_show(value))
         return {index for index, expression in expressions.items() if expression in fair}
 
     def _expressions(self) -> dict[int, Hashable]:
         """Several ops of one name on a line are told apart by their order."""
         found: dict[int, Hashable] = {}
-        ops = map(self._graph.trace.__getitem__, self._route)
+        ops = map(self.graph.trace.__getitem__, self._route)
         for _, run in itertools.groupby(ops, lambda op: (op.site, op.stack)):
             counts = Counter[Hashable]()
             for op in run:
@@ -271,17 +298,17 @@ class Walk:
     def _backwards(self, marks: _Marks) -> Iterator[tuple[Part, dict[int, Tensor]]]:
         """Each part, with what is marked of its outputs by then."""
         for index in (each for each in reversed(self._route) if each not in self._given):
-            for part in self._graph.parts(index):
+            for part in self.graph.parts(index):
                 masks = zip(part.outputs, map(marks.of, part.output_values), strict=True)
                 yield part, {at: mask for at, mask in masks if mask is not None}
                 for before, after in _partly_written(part):
                     marks.carry(after, before, after)
-            for value in self._graph.trace[index].output_values:
+            for value in self.graph.trace[index].output_values:
                 if value.writer == index:
-                    marks.held.pop((value.version, value.dtype.itemsize), None)
+                    marks.held.pop(_place(value), None)
 
-    def _note_lacking(self, op: Op, samples: dict[Value, Sample], theirs: Numbers) -> None:
-        parts = self._graph.parts(op.index)
+    def _note_lacking(self, op: Op, samples: dict[Value, Sample]) -> None:
+        parts = self.graph.parts(op.index)
         inputs = (value for part in parts for value in part.dependencies)
         if self._linked[op.index] or (traits.is_exact(op) and all(map(self._is_given, inputs))):
             self._given.add(op.index)
@@ -290,7 +317,9 @@ class Walk:
             for before, after in _partly_written(part):
                 self._lacking.carry(before, after, after)
             for value in filter(samples.__contains__, part.output_values):
-                lacking, shared = theirs.look_up(samples.pop(value))
+                lacking, shared = self.theirs.look_up(samples.pop(value))
+                if value.dtype.is_complex:
+                    lacking, shared = lacking.any(-1), shared.all(-1)
                 if lacking.any():
                     self._lacking.add(value, lacking)
                 if shared.any() and not traits.is_exact(op):
@@ -319,15 +348,23 @@ class Walk:
         """Only elements that the other side lacks. Returns the values that had any."""
         if self._is_given(value) or value.skipped or not value.numel:
             return []
-        if not is_plain(value):  # an index or a mask is new if the floats behind it are
-            route = self._graph.upstream([value], lambda each: not is_plain(each))
-            parts = (part for index in route for part in self._graph.parts(index))
-            floats = {each for part in parts for each in part.inputs if is_plain(each)}
+        if not has_numbers(value):  # an index or a mask is new if the floats behind it are
+            route = self.graph.upstream([value], lambda each: not has_numbers(each))
+            parts = (part for index in route for part in self.graph.parts(index))
+            floats = {each for part in parts for each in part.inputs if has_numbers(each)}
             return [v for each in floats for v in self._mark(marks, each, _everything(each))]
         if (lacking := self._lacking.of(value)) is None or not (mask := mask & lacking).any():
             return []
         marks.add(value, mask)
         return [value]
+
+
+def _could_show(value: Value) -> Tensor:
+    """A NaN leads to no number, and a weight that a softmax has all but shut out changes none."""
+    if not has_numbers(value):
+        return _everything(value)
+    sizes = as_float64(value.peek()).abs().nan_to_num(0, 0)
+    return sizes > SAME_NUMBER * sizes.where(sizes < MASKED, 0).amax(-1, keepdim=True)
 
 
 def line_of(op: Op) -> Hashable:
