@@ -11,12 +11,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opdiff._check.inside import steps_of
 from opdiff._check.replay import CannotReplay, obstacle, replay
 from opdiff._findings import SIDES, Side
 from opdiff._findings.wording import other
 from opdiff._match.numbers import Numbers, sample_of
-from opdiff._match.parting import Parting, Source, has_numbers, in_one_row, only_moves, route_to
+from opdiff._match.parting import (
+    Parting,
+    Source,
+    has_numbers,
+    in_one_row,
+    inner_steps,
+    only_moves,
+    route_to,
+)
 from opdiff._ops import replayable, traits
 from opdiff._trace import Op, Value
 
@@ -86,11 +93,20 @@ def _job(op: Op) -> str:
 
 def _calls(parting: Parting, side: Side, sources: Iterable[Source]) -> list[_Call]:
     masks = [
-        (op, {v: m for v, m in used.items() if has_numbers(v) and v.numel <= _LARGEST and m.any()})
+        (op, {v: _widened(v, mask) for v, mask in used.items() if _is_handy(v) and mask.any()})
         for op, used, _ in sources
     ]
     exact = _exact(parting, side, (value for _, own in masks for value in own))
     return [_Call(op, {v: exact[v][mask] for v, mask in own.items()}) for op, own in masks]
+
+
+def _is_handy(value: Value) -> bool:
+    return has_numbers(value) and value.numel <= _LARGEST
+
+
+def _widened(value: Value, mask: Tensor) -> Tensor:
+    """Sums of 16-bit numbers are often shared by chance, which leaves holes in a wrong row."""
+    return mask.any(-1, keepdim=True).expand(value.shape) if value.dtype.itemsize < 4 else mask
 
 
 def _exact(parting: Parting, side: Side, values: Iterable[Value]) -> dict[Value, Tensor]:
@@ -120,22 +136,23 @@ def _mended(
     parting: Parting, side: Side, op: Op, rivals: list[Source]
 ) -> tuple[Value, Tensor | None] | None:
     """An operand, and the other side's tensor that mends the op. None for its own transpose."""
-    walk = parting.ways[side].walk
+    walk, own = parting.ways[side].walk, parting.ways[other(side)].walk.theirs
     parts, size = walk.graph.parts(op.index), sum(value.numel for value in op.input_values)
     trials = min(_TRIALS, _TRIED_ELEMENTS // max(size, 1))
     if len(parts) != 1 or obstacle(op) or only_moves(op) or trials < 2:
         return None
     exact = _exact(parting, side, parts[0].inputs)
 
-    def shared(changed: dict[Value, Tensor]) -> Tensor | None:
-        given = exact | changed
+    def mends(value: Value, tensor: Tensor) -> bool:
+        """Whether the op then gives numbers which so far only the other side has."""
+        given = exact | {value: tensor}
         with contextlib.suppress(CannotReplay, LookupError):
             outputs = replay(parts[0], lambda v: given[v] if v in given else v.peek())
-            return walk.theirs.find(outputs[parts[0].outputs[0]]).shared
-        return None
+            output = outputs[parts[0].outputs[0]]
+            if (shared := walk.theirs.find(output).shared).any():
+                return bool((shared & own.find(output).lacking).any())
+        return False
 
-    if (before := shared({})) is None:
-        return None
     operands = {value: tensor for value, tensor in exact.items() if has_numbers(value)}
     squares = ((v, None, t.mT) for v, t in operands.items() if _is_square(op, v))
     borrowed = (
@@ -148,7 +165,7 @@ def _mended(
         for fitted in _fitted(tensor, value)
     )
     for value, tensor, fitted in itertools.islice(itertools.chain(squares, borrowed), trials):
-        if (after := shared({value: fitted})) is not None and (after & ~before).any():
+        if mends(value, fitted):
             return value, tensor
     return None
 
@@ -170,7 +187,7 @@ def _tensors_of(parting: Parting, side: Side, sources: list[Source]) -> Iterator
     for part in parts:
         yield from (exact[v] for v in part.inputs if has_numbers(v) and v not in met)
         met.update(part.inputs)
-        yield from steps_of(part, lambda v: exact[v] if v in exact else v.peek())
+        yield from inner_steps(part, lambda v: exact[v] if v in exact else v.peek())
 
 
 def _fitted(tensor: Tensor, value: Value) -> Iterator[Tensor]:
@@ -192,8 +209,7 @@ def _since(parting: Parting, side: Side, operands: list[Value], source: _Call) -
     """
     graph = parting.ways[side].walk.graph
     parts = [part for at in graph.upstream(operands)[-_BEHIND:] for part in graph.parts(at)]
-    made = (v for part in parts for v in part.output_values if has_numbers(v))
-    exact = _exact(parting, side, (value for value in made if value.numel <= _LARGEST))
+    exact = _exact(parting, side, (v for p in parts for v in p.output_values if _is_handy(v)))
     given = [sample_of(tensor) for tensor in source.used.values() if tensor.any()]
     holding = set()
     for value, tensor in exact.items():

@@ -11,14 +11,14 @@ import torch
 from opdiff._blame.operands import Operands, examined
 from opdiff._check.replay import obstacle
 from opdiff._check.unrounding import in_floats
-from opdiff._findings import Finding, Place, Side
+from opdiff._findings import SIDES, Finding, Place, Side
 from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
 from opdiff._match.links import Links
 from opdiff._match.parting import MASKED, Parting, is_plain, only_moves, only_reshapes
 from opdiff._ops import replayable, tables, traits
 from opdiff._ops.numbers import is_inexact
-from opdiff._trace import Frame, Op, Value, Version
+from opdiff._trace import Frame, Op, Value
 from opdiff._trace.definitions import definitions_of
 
 _SHOWN = 8  # elements
@@ -56,7 +56,8 @@ def _line(frame: Frame | None) -> tuple[str, int] | None:
 
 def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) -> Iterator[Origin]:
     side, graph = finding.side, links.graphs[finding.side]
-    yield from _detached(links, side, op)
+    for each in SIDES[SIDES.index(side) :]:  # a backward op may be missing for that reason
+        yield from _detached(links, each, op)
     yield from _written_backward(side, op)
     numbers = _numbers_from_elsewhere(op)
     if not operands or (numbers - _scalars_of(links.graphs[other(side)]) and not operands.wrong):
@@ -78,7 +79,9 @@ def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) 
     # A row of a table is where it should be, unless something speaks against it.
     moved = [value for value in every if value in suspects or not _is_looked_up(graph, value)]
     for value in (*moved, *operands.earlier):
-        yield from _position_or_mask(links, side, op, value, is_the_odd_one=suspects == [value])
+        yield from _position_or_mask(links, side, op, value, suspects)
+        if value in moved and not links.graphs[other(side)].runs(op):
+            yield from _rearranged(links, side, value)
     yield from _on_its_own_line(links, side, op, suspects or every)
     for value in moved:
         yield from _rearranged(links, side, value)
@@ -128,18 +131,16 @@ def _detached(links: Links, side: Side, op: Op) -> Iterator[Origin]:
 
 
 def _is_differentiated(graph: Graph, cut: Op) -> bool:
-    """Whether it goes into a loss or the forward op of a backward op, unlike a loss for a log."""
-    ops = graph.trace.columns.ops
-    backward = np.flatnonzero((ops["forward"] >= 0) & (ops["step"] == cut.step))
-    forward, made = set(ops["forward"][backward].tolist()), set[Version]()
-    for op in map(graph.trace.__getitem__, range(cut.index + 1, backward.max(initial=0))):
-        read = {value.version for value in op.input_values}
-        if op.name == "aten.ones_like" and read & made:  # which starts a backward pass
-            return True
-        if read & made or cut.input_values[0].version in read:
-            if op.index in forward:
+    """Whether it meets what a later backward op differentiates, unlike a loss for a log."""
+    ops, start = graph.trace.columns.ops, cut.input_values[0].version
+    later = np.flatnonzero((ops["forward"] >= 0) & (ops["step"] == cut.step))
+    ends, reached = dict(zip(ops["forward"][later].tolist(), later.tolist(), strict=True)), {start}
+    for op in map(graph.trace.__getitem__, range(cut.index + 1, later.max(initial=0))):
+        if op.phase == "forward" and any(value.version in reached for value in op.input_values):
+            met = (value.writer for value in op.input_values if value.version not in reached)
+            if any(ends.get(at, 0) > op.index for at in (op.index, *met)):
                 return True
-            made |= {value.version for value in op.output_values} - read
+            reached.update(value.version for value in op.output_values)
     return False
 
 
@@ -199,13 +200,13 @@ def _stale(graph: Graph, op: Op, value: Value) -> Iterator[Origin]:
 
 
 def _position_or_mask(
-    links: Links, side: Side, reader: Op, value: Value, *, is_the_odd_one: bool
+    links: Links, side: Side, reader: Op, value: Value, suspects: list[Value]
 ) -> Iterator[Origin]:
     """The last line to shape it, and the user's own before a library's."""
     graph = links.graphs[side]
     made = _bookkeeping(graph, value, {}).steps
-    own = [(op, each) for op, each in made if _is_its_own(links, side, each, is_the_odd_one)]
-    whole = [(op, each) for op, each in made if is_the_odd_one and not is_inexact(each.dtype)]
+    own = [(op, each) for op, each in made if _is_its_own(links, side, each, value in suspects)]
+    whole = [(op, each) for op, each in made if suspects == [value] and not is_inexact(each.dtype)]
 
     def rank(entry: tuple[Op, Value]) -> tuple[bool, bool, int]:
         op, is_whole = entry[0], not is_inexact(entry[1].dtype)
@@ -250,7 +251,8 @@ def _bookkeeping(graph: Graph, value: Value, seen: dict[Value, _Making]) -> _Mak
     is_drawn = op.rng is not None and is_inexact(made.dtype)
     is_pure = all(each.is_pure for each in found) and not is_drawn
     is_step = traits.role(op) == "compute" and op.name not in _RESPELLING
-    steps = [(op, made)] * (is_step and (is_pure or made.dtype == torch.bool))
+    is_test = made.dtype == torch.bool and any(map(is_plain, parts[0].inputs))
+    steps = [(op, made)] * (is_step and (is_pure or is_test))
     if is_pure or _is_moving(op) or _adds_a_mask(op) or made.dtype == torch.bool:
         steps += dict.fromkeys(step for each in found for step in each.steps)
     seen[value] = _Making(steps, is_pure)
@@ -280,7 +282,7 @@ def _from_outside(graph: Graph, value: Value) -> _Making:
 
 def _is_its_own(links: Links, side: Side, value: Value, is_suspect: bool) -> bool:
     """Constants such as zeros say nothing, however many of them there are."""
-    if value.skipped or (value.numel > 1 and len(value.peek().unique()) == 1):
+    if value.skipped or not value.numel or (value.numel > 1 and len(value.peek().unique()) == 1):
         return False
     if value.numel == 1 and is_inexact(value.dtype) and not abs(value.peek().item()) < MASKED:
         return False

@@ -10,7 +10,7 @@ from opdiff._blame.origins import with_origin
 from opdiff._blame.relations import relation, whereabouts
 from opdiff._blame.structure import IN_THE_END, called_otherwise
 from opdiff._evidence.metrics import gap
-from opdiff._findings import Finding, Place, Side
+from opdiff._findings import SIDES, Finding, Place, Side
 from opdiff._findings.wording import number, other
 from opdiff._graph.results import Result
 from opdiff._match.factors import Factor, mending_factor
@@ -33,7 +33,8 @@ def sharpened(links: Links, pairing: Pairing, findings: list[Finding]) -> list[F
         return findings
     both.sort(key=lambda results: _lateness(links, results[1].value))
     a, b = both[0]
-    if (parting := parting_behind(links, pairing.twins, (a.value, b.value))) is None:
+    right = [each.values for each in pairing.pairs if each.sides == SIDES]
+    if (parting := parting_behind(links, pairing.twins, (a.value, b.value), right)) is None:
         return findings
     found = dataclasses.replace(first, message=first.message.partition(IN_THE_END)[0].rstrip())
     if not _is_an_edit(links, first):
@@ -76,11 +77,12 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     unlinked = before[~links.linked[finding.side][before]].tolist()
     if any(trace[index].source != finding.source for index in unlinked):
         return False
+    later = [at for at in after.tolist() if trace[at].source != op.source]
+    if not later and (finding.side == "candidate" or links.graphs["candidate"].runs(op)):
+        return True
     # Where nothing runs after it, the line before must show that there is one code.
-    others = (
-        at for at in (*after.tolist(), *before[::-1].tolist()) if trace[at].source != op.source
-    )
-    pair = next((links.pair(finding.side, at) for at in others), None)
+    near = (at for at in (*later, *before[::-1].tolist()) if trace[at].source != op.source)
+    pair = next((links.pair(finding.side, at) for at in near), None)
     return bool(pair and pair.same_code)
 
 

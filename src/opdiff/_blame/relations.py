@@ -25,8 +25,8 @@ def relation(reference: Tensor, candidate: Tensor) -> tuple[str, dict[str, Any]]
 
     if a.shape == b.shape and a.is_floating_point():
         factor, offset = float((a * b).sum() / a.square().sum()), float((b - a).mean())
-        # Both fit numbers that are large and close together, and the better fit is the true one.
-        if is_it(a * factor) and not (a + offset - b).norm() < (a * factor - b).norm():
+        # An offset of numbers that are large and close together also fits a factor near 1.
+        if is_it(a * factor) and not (abs(factor - 1) < _FIT and is_it(a + offset)):
             digits = next((n for n in range(5, 16) if number(factor, n) != "1"), 16)
             return f"the reference's times {number(factor, digits)}", {"factor": factor}
         if is_it(a + offset):

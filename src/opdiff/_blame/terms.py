@@ -5,6 +5,7 @@ The recorded values say whether a term is wrong, or the way in which the terms a
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,7 +34,29 @@ def with_terms(finding: Finding, single: Trace, ranks: Mapping[int, Graph]) -> F
     graph = ranks[finding.rank]
     ops = _sources(graph, graph.trace[finding.index])
     found = (_explained(finding, finding.rank, op, single, ranks) for op in ops)
-    return next(filter(None, found), finding)
+    return next(filter(None, found), None) or _undivided(finding, graph, len(ranks)) or finding
+
+
+def _undivided(finding: Finding, graph: Graph, count: int) -> Finding | None:
+    """A result that is too large by the number of ranks, after a sum over them."""
+    if count < 2 or not math.isclose(finding.details.get("factor", 0), count, rel_tol=ALIKE):
+        return None
+    start = graph.trace[finding.index]
+    reached = {value.version for value in start.output_values}
+    for op in map(graph.trace.__getitem__, range(start.index + 1, len(graph.trace))):
+        if not any(value.version in reached for value in op.input_values):
+            continue
+        if op.kind == "collective" and op.arguments.get("reduce_op") == "sum":
+            message = (
+                f"It sums over {count} ranks, and `{finding.details.get('result')}` is the "
+                f"reference's times {count}. A division by the number of ranks is missing: here, "
+                f"or at {start.source}."
+            )
+            details = {**finding.details, "origin": "operand", "origin_rank": finding.rank}
+            found = Finding.at(op, "candidate", "structure", message, rank=finding.rank)
+            return dataclasses.replace(found, details=details, origin=Place.of(start, "candidate"))
+        reached.update(value.version for value in op.output_values)
+    return None
 
 
 def _sources(graph: Graph, op: Op) -> list[Op]:

@@ -82,8 +82,8 @@ def mending_factor(parting: Parting, side: Side) -> Factor | None:
     with contextlib.suppress(RuntimeError, IndexError):  # no derivative, or a forged index
         slopes, wanted = _slopes(parting, side, keys, gap)
         cosines = torch.cosine_similarity(slopes, wanted[None], eps=1e-300).abs().nan_to_num(0)
-        for _ in range(_TRIED if keys else 0):
-            if cosines[best := int(cosines.argmax())] < _ALONG:
+        for _ in range(_TRIED if keys else 0):  # of those that point alike, the earliest first
+            if cosines[best := int(cosines.round(decimals=6).argmax())] < _ALONG:
                 break
             is_alike = (slopes - slopes[best]).norm(dim=1) <= SAME_PROGRAM * slopes[best].norm()
             guess = 1 + float(wanted[0] / slopes[best, 0])

@@ -100,6 +100,8 @@ class Numbers:
             shared = torch.tensor(bool(is_shared.sum() >= _TELLING and not is_lacking.any()))
         else:
             shared = (_in_rows(sample, is_shared) >= _TELLING) & (_in_rows(sample, is_lacking) == 0)
+        if self._thinning > 1 and sample.places is None:  # the rest of a row may be wrong, unseen
+            shared = shared & torch.from_numpy(is_met).view(sample.shape)
         return Found(lacking.expand(sample.shape), shared.expand(sample.shape))
 
 

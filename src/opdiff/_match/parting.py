@@ -5,10 +5,11 @@ too, in whatever op, layout or batch row. An op that makes new numbers from thos
 unless its line is fair: somewhere, the numbers that it makes lead on to shared ones.
 """
 
+import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from opdiff._check.inside import depended_on, steps_of
+from opdiff._check.replay import CannotReplay, Reader, bind, obstacle
 from opdiff._check.twin import Twin
 from opdiff._findings import SIDES, Side
 from opdiff._findings.wording import other
@@ -25,10 +27,10 @@ from opdiff._match.links import Links
 from opdiff._match.numbers import Numbers, Sample, sample_of
 from opdiff._match.pairs import ValuePair
 from opdiff._match.twins import Twins
-from opdiff._ops import replayable, traits
+from opdiff._ops import layers, replayable, traits
 from opdiff._ops.numbers import as_float64, is_raw
 from opdiff._ops.tables import names
-from opdiff._thresholds import SAME_NUMBER, SAME_PROGRAM
+from opdiff._thresholds import SAME_PROGRAM
 from opdiff._trace import Op, Value, Version
 
 _MOST_NUMBERS = 1 << 21  # of one side's twin. Past that, they are sampled
@@ -82,8 +84,13 @@ def route_to(graph: Graph, values: Iterable[Value]) -> list[int]:
     return sorted({*route, *reads})
 
 
-def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | None:
-    """None where the way to the result is too long to hold in memory."""
+def parting_behind(
+    links: Links, twins: Twins, values: ValuePair, right: Sequence[ValuePair] = ()
+) -> Parting | None:
+    """None where the way to the result is too long to hold in memory.
+
+    The results that are `right` show more lines to be fair, and are followed where that is cheap.
+    """
     results, graphs = dict(zip(SIDES, values, strict=True)), links.graphs
     routes = {side: route_to(graphs[side], [results[side]]) for side in SIDES}
     are_known = all(v.numel and not (v.skipped or is_raw(v.dtype)) for v in values)
@@ -93,14 +100,23 @@ def parting_behind(links: Links, twins: Twins, values: ValuePair) -> Parting | N
     if max(sizes.values()) > _MOST_ELEMENTS:
         return None
     thinning = max(sizes.values()) // _MOST_NUMBERS + 1
+    wider = {
+        side: route_to(graphs[side], [results[side], *(each[at] for each in right)])
+        for at, side in enumerate(SIDES)
+    }
+    if max(map(len, wider.values())) > _MOST_OPS or any(
+        _size(graphs[side], wider[side]) > min(thinning * _MOST_NUMBERS, _MOST_ELEMENTS)
+        for side in SIDES
+    ):
+        wider = routes
     played = {
-        side: _play(links, side, twin, routes[side], results[side], thinning)
+        side: _play(links, side, twin, wider[side], results[side], thinning)
         for side, twin in twins.fresh().items()
     }
     a, b = (played[side].exact for side in SIDES)
     wrong, ways = _differing(a, b) if a.shape == b.shape else None, {}
     for side, (exact, samples, _) in played.items():
-        walk = Walk(links, side, routes[side], samples, played[other(side)].numbers)
+        walk = Walk(links, side, wider[side], samples, played[other(side)].numbers)
         route, result = routes[side], results[side]
         own = walk.back(result, _everything(result) if wrong is None else wrong)
         sources = _sources(own, walk.fair_ops()) or _sources(own, set())
@@ -173,8 +189,15 @@ def _play(
                 every += [samples[value]] * is_new
             is_costly = thinning > 1 and traits.functional_name(op.name) in replayable.MATMULS
             if is_new and is_open and not is_costly:
-                every += (sample_of(step, thinning) for step in steps_of(part, twin.read))
+                every += (sample_of(step, thinning) for step in inner_steps(part, twin.read))
     return _Played(twin.read(result), samples, Numbers(every, thinning))
+
+
+def inner_steps(part: Part, read: Reader) -> list[Tensor]:
+    if part.op.name in layers.STEPS and not obstacle(part.op):
+        with contextlib.suppress(CannotReplay, RuntimeError, TypeError, ValueError, LookupError):
+            return layers.STEPS[part.op.name](**bind(part, read, wide=True))
+    return steps_of(part, read)
 
 
 class _Marks:
@@ -281,7 +304,9 @@ class Walk:
                         shared = self._shared[value] & (sizes > 0) & (sizes < MASKED)
                         marked[at] = marked.get(at, False) | shared
                 for value, mask in self._used(part, marked, is_certain=True).items():
-                    self._mark(marks, value, mask & _could_show(value))
+                    # A NaN in one row gives every row a derivative, but leads to no number.
+                    is_nan = value.peek().isnan() if is_plain(value) else torch.tensor(False)
+                    self._mark(marks, value, mask & ~is_nan)
         return {index for index, expression in expressions.items() if expression in fair}
 
     def _expressions(self) -> dict[int, Hashable]:
@@ -357,14 +382,6 @@ class Walk:
             return []
         marks.add(value, mask)
         return [value]
-
-
-def _could_show(value: Value) -> Tensor:
-    """A NaN leads to no number, and a weight that a softmax has all but shut out changes none."""
-    if not has_numbers(value):
-        return _everything(value)
-    sizes = as_float64(value.peek()).abs().nan_to_num(0, 0)
-    return sizes > SAME_NUMBER * sizes.where(sizes < MASKED, 0).amax(-1, keepdim=True)
 
 
 def line_of(op: Op) -> Hashable:
