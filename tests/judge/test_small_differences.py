@@ -79,3 +79,18 @@ def test_a_zero_is_no_result_although_the_sides_share_its_rounding():
 
     torch.manual_seed(0)
     assert_match(opdiff.diff(divergence, by_hand, torch.randn(3, 7)))
+
+
+def test_a_zero_gradient_is_no_result_behind_a_maximum():
+    def attending(is_shifted):
+        def attend(scores, bias):
+            scores = scores + bias
+            odds = (scores - scores.amax(-1, keepdim=True) if is_shifted else scores).exp()
+            loss = (odds / odds.sum(-1, keepdim=True) * weights).sum()
+            return torch.autograd.grad(loss, bias)
+
+        return attend
+
+    torch.manual_seed(0)
+    scores, weights, bias = (torch.randn(8, n, dtype=torch.bfloat16) for n in (16, 16, 1))
+    assert_match(opdiff.diff(attending(True), attending(False), scores, bias.requires_grad_()))

@@ -97,6 +97,8 @@ class _Rerun:
 
     def is_zero(self) -> bool:
         def jitter(part: Part, value: Value, tensor: Tensor) -> Tensor:
+            if traits.is_exact(part.op):  # backward finds a maximum again by equality
+                return tensor
             return shaken(tensor, _JITTER, value.serial, value.dtype)
 
         if not is_inexact(self.value.dtype) or self.result.gap == math.inf:
