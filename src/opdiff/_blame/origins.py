@@ -75,6 +75,7 @@ def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) 
         yield from _python_number(graph, op) if numbers else ()
         unscaled = unmade if traits.is_pointwise(op) else suspects
         yield from _made_elsewhere(graph, op, [_unmoved(graph, value) for value in unscaled])
+        yield from _python_number(graph, op)
         return
     # A row of a table is where it should be, unless something speaks against it.
     moved = [value for value in every if value in suspects or not _is_looked_up(graph, value)]
@@ -83,12 +84,12 @@ def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) 
         if value in moved and not links.graphs[other(side)].runs(op):
             yield from _rearranged(links, side, value)
     yield from _on_its_own_line(links, side, op, suspects or every)
-    for value in moved:
+    for value in moved:  # on a line that both run, only after that
         yield from _rearranged(links, side, value)
     yield from _overwritten(links, side, wrong)
     yield from _made_elsewhere(graph, op, unmade)
     yield from _viewed(links, side, suspects if len(suspects) == 1 else wrong)
-    if any(value.writer is None for value in wrong) or (numbers and not wrong):
+    if any(value.writer is None for value in wrong) or numbers:
         yield from _python_number(graph, op)
 
 
