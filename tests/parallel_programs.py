@@ -161,6 +161,11 @@ def projection(_, x, weight, bias):
     F.linear(x.detach(), weight, bias).sum().backward()
 
 
+def per_row(_, x, weight):
+    """A mean over the rows, so the ranks' gradients must be averaged."""
+    return F.linear(x.detach(), weight).square().mean()
+
+
 ROWS, SQUARE = (LENGTH, WIDTH), (WIDTH, WIDTH)
 # Both forms, then each tensor's shape and the dimension along which the ranks split it.
 PROGRAMS = {
@@ -177,6 +182,7 @@ PROGRAMS = {
     ),
     "stages": (stages, pipelined, [(ROWS, None), (SQUARE, None), (SQUARE, None)]),
     "columns": (projection, projection, [(ROWS, None), (SQUARE, 0), ((WIDTH,), 0)]),
+    "data": (per_row, per_row, [(ROWS, 0), (SQUARE, None)]),
     "energy": (energy, split_energy, [(ROWS, 0)]),
 }
 
@@ -208,10 +214,12 @@ def by_hand(setting, fault):
         fault.begin_step(setting.step)
         out = model(has, x) if has("module") else function(has, x, *weights)
         if has("backward"):
-            out.float().square().sum().backward()
+            (out.float().square().sum() if out.dim() else out).backward()
             for weight, dim in zip(weights, dims[1:], strict=True):
                 if dims[0] is not None and dim is None and not has("unsynced"):
                     dist.all_reduce(weight.grad)
+                    if has("divided"):
+                        weight.grad /= dist.get_world_size()
         if has("named"):
             opdiff.result("out", out)
             opdiff.result("gradients", [tensor.grad for tensor in (x, *weights)])

@@ -22,6 +22,7 @@ CLEAN = [
     "expert backward",
     "expert backward named bfloat16",
     "stages",
+    "data backward divided",
     "columns",
     "energy unreduced named",
 ]
@@ -36,6 +37,7 @@ BUGS = {
     "sequence restart named bfloat16": (1, "aten.add", "x + (positions", "torch.arange(start"),
     "sequence local_norm backward module": (0, "aten.mean", "local_norm", None),
     "expert misplaced named": (0, "aten.mul", "restored * gate", "misplaced"),
+    "data backward": (0, "c10d.allreduce_", "all_reduce(weight.grad)", None),
     "energy averaged": (0, "c10d.allreduce_", "all_reduce(total", "total = "),
 }
 OTHERS = ["sequence unsynced backward", "tensor short", "stages anyone"]
