@@ -84,6 +84,7 @@ def test_tensors_stream_to_disk_rather_than_pile_up():
             x.add(number)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        run.step()
         assert run.path.stat().st_size > 190 * x.nbytes
     assert peak < 20 * x.nbytes
 

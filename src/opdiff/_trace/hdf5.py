@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from opdiff._trace.limits import MOST_INFLATION, check_rows
-from opdiff._trace.log import Log, read_at, write_at
+from opdiff._trace.log import Log, read_at
 from opdiff._trace.schema import (
     FORMAT_NAME,
     FORMAT_VERSION,
@@ -20,6 +20,7 @@ from opdiff._trace.schema import (
     Tables,
     tables_of,
 )
+from opdiff._trace.spool import write_at
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _DEFLATED = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE]

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from opdiff._trace.schema import HEAP_START, Bytes, Tables, tables_of
+from opdiff._trace.spool import Spool, write_at
 
 LOG_HEADER = struct.Struct("<16sI")
 LOG_MAGIC = b"opdiff-trace-log"
@@ -27,13 +28,6 @@ _BUFFER_SIZE = 1 << 20
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def write_at(file: io.FileIO, position: int, data: Any) -> None:
-    remaining = memoryview(data).cast("B")
-    file.seek(position)
-    while remaining:
-        remaining = remaining[file.write(remaining) :]
 
 
 def read_at(file: io.FileIO, position: int, size: int) -> Bytes:
@@ -74,6 +68,7 @@ class Log:
     def __init__(self, path: Path, version: int) -> None:
         # Unbuffered, so that a forked child holds nothing that it could flush on exit.
         self.file = io.FileIO(path, "x+")
+        self.spool = Spool(self.file)
         self.version = self.first_version = version
         self.rows = {name: bytearray() for name in tables_of(2)}
         # Buffers and states for values in closed blocks. Only the sealed tables have them.
@@ -122,7 +117,7 @@ class Log:
         padding = -size % _ALIGNMENT
         if len(self._pending) + size > _BUFFER_SIZE:
             self._write_pending()
-            write_at(self.file, position, data)
+            self.spool.write(position, data)
         else:
             self._pending += memoryview(data)
             if padding:
@@ -139,12 +134,10 @@ class Log:
         counts = (len(self.rows[name]) // dtype.itemsize for name, dtype in types.items())
         rows = b"".join([_counts(self.version).pack(*counts), *map(self.rows.__getitem__, types)])
         rows_start = self.end + _BLOCK_HEADER.size + self.payload_size
-        write_at(self.file, rows_start, rows)
+        self.spool.write(rows_start, rows)
         magic = _BLOCK_MAGIC if self.version == self.first_version else _LATER_MAGICS[self.version]
         digest = xxhash.xxh3_64_intdigest(rows)
-        write_at(
-            self.file, self.end, _BLOCK_HEADER.pack(magic, self.payload_size, len(rows), digest)
-        )
+        self.spool.write(self.end, _BLOCK_HEADER.pack(magic, self.payload_size, len(rows), digest))
         self.end = _aligned(rows_start + len(rows))
         self.payload_size = 0
         for name, table in self.rows.items():
@@ -155,7 +148,7 @@ class Log:
     def _write_pending(self) -> None:
         if self._pending:
             payload_end = self.end + _BLOCK_HEADER.size + self.payload_size
-            write_at(self.file, payload_end - len(self._pending), self._pending)
+            self.spool.write(payload_end - len(self._pending), self._pending)
             self._pending = bytearray()
 
 

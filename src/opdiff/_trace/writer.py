@@ -116,7 +116,7 @@ class TraceWriter:
 
     @property
     def written(self) -> int:
-        return self._log.end
+        return os.fstat(self._log.file.fileno()).st_size
 
     def limit_blocks(self, ops: int) -> None:
         self._block_ops = min(ops, _BLOCK_OPS)
@@ -290,7 +290,7 @@ class TraceWriter:
             or self.op_count - self._block_start >= self._block_ops
         )
         if is_due:
-            self.flush()
+            self._end_block()
         return is_due
 
     def result(
@@ -311,6 +311,10 @@ class TraceWriter:
 
     def flush(self) -> None:
         """Make everything so far survive the death of this process. Call it between ops."""
+        self._end_block()
+        self._log.spool.drain()
+
+    def _end_block(self) -> None:
         if not self.settle():
             return
         self._log.flush()
@@ -323,11 +327,14 @@ class TraceWriter:
 
     def finish(self, error: str | None) -> None:
         """Seal the trace. `error` says why the run ended early, if it did."""
-        with self._log.file:
+        try:
             self.note("end", {"error": error})
             self.flush()
             seal(self._log)
+        finally:
+            self.abandon()
 
     def abandon(self) -> None:
-        """Leave the file as a log of the blocks written so far."""
+        """Leave the file as it is: until it is sealed, a log of the blocks written so far."""
+        self._log.spool.close()
         self._log.file.close()
