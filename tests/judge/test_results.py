@@ -276,7 +276,7 @@ def test_an_error_inside_a_replay_is_no_match(monkeypatch):
 
 
 def test_check_does_not_vouch_for_an_op_that_it_cannot_replay():
-    report = opdiff.check(trace_of(lambda: torch.linalg.pinv(W.exp()) @ W.to_sparse()))
+    report = opdiff.check(trace_of(lambda: W.exp() @ W.to_sparse()))
     assert report.verdict == "inconclusive" and "Not checked" in words(report)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from faults import planted, scaled
-from support import assert_match, blamed, trace_of
+from support import assert_match, blamed, needs_torch, trace_of
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -305,3 +305,42 @@ def test_small_trace_cannot_ask_for_a_huge_replay():
         tables = reshaped(x, 1 << 20, 1), reshaped(x, 1, 1 << 20), reshaped(x, 1, 1 << 20)
         crossed = dataclasses.replace(op, name="npu.npu_rotary_mul", input_values=tables)
         assert obstacle(long) == obstacle(crossed) == "too large"
+
+
+@needs_torch("2.10", "a grouped matmul on the CPU")
+@pytest.mark.parametrize("shapes", [((16, 8), (3, 8, 8)), ((3, 8, 8), (8, 16))])
+def test_grouped_mm_and_its_backward(shapes):
+    def program():
+        left, right = (torch.randn(shape, requires_grad=True) for shape in shapes)
+        out = torch._grouped_mm(left, right, torch.tensor([4, 4, 16], dtype=torch.int32))
+        out.square().sum().backward()
+
+    assert_match(opdiff.check(trace_of(program)))
+    wrong = trace_of(program, fault=planted("_grouped_mm", scaled(1e-3)))
+    assert opdiff.check(wrong).culprit.op == "aten._grouped_mm"
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a, b: torch.linalg.pinv(a) @ b,
+        lambda a, b: torch.linalg.lstsq(a, b, driver="gelsd")[0],
+    ],
+)
+def test_singular_values_that_are_noise_in_the_recorded_dtype_are_dropped(solve):
+    def by_hand(a, b):
+        u, s, v = torch.linalg.svd(a)
+        return v[:2].T / s[:2] @ u[:, :2].T @ b
+
+    low_rank = torch.randn(6, 2) @ torch.randn(2, 5)
+    assert_match(opdiff.diff(solve, by_hand, low_rank, torch.randn(6, 3)))
+
+
+def test_check_vouches_for_windows_packing_and_unpooling():
+    def program():
+        x = torch.randn(2, 1, 4, 4) * torch.hann_window(4) + torch.fft.fftfreq(4)
+        x = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x[:, 0], [4, 2], batch_first=True)
+        torch.distributions.Normal(packed.data, 1)
+
+    assert_match(opdiff.check(trace_of(program)))

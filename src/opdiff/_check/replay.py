@@ -155,6 +155,15 @@ def bind(
     return bound | {name: item for name, item in overrides.items() if name in bound}
 
 
+def _default_cutoff(op: Op, name: str) -> dict[str, Any]:
+    """The recorded dtype's. With float64's, rounding noise would be inverted."""
+    matrices = [value for value in op.values_of("self") if is_inexact(value.dtype)]
+    if not matrices or any(op.arguments.get(each) is not None for each in (name, "atol")):
+        return {}
+    cutoff = torch.finfo(matrices[0].dtype).eps * max(matrices[0].shape[-2:], default=1)
+    return {name: torch.tensor(cutoff, dtype=torch.float64) if "tensor" in op.overload else cutoff}
+
+
 def run(part: Part, bound: dict[str, Any], *, wide: bool) -> dict[int, Tensor]:
     op = part.op
     try:
@@ -208,6 +217,8 @@ def _call(op: Op, bound: dict[str, Any], wide: bool) -> Any:
     if wide and kernel._overloadname.endswith("dtype") and "out_dtype" in bound:
         del bound["out_dtype"]  # float64 has no wider type to accumulate into
         kernel = kernel.overloadpacket.default
+    if wide and (name := replayable.CUTOFFS.get(op.name)):
+        bound = bound | _default_cutoff(op, name)
     is_sliced = wide and large_weight(op) and len({t.dtype for t in _tensors(bound)}) > 1
     return _in_slabs(op, kernel, bound) if is_sliced else kernel(**bound)
 

@@ -35,6 +35,7 @@ _NEVER_GROW = names("""
 _SIZED_BY_ELEMENTS = {
     "aten.bincount": ("self", torch.max),
     "aten.one_hot": ("self", torch.max),
+    "aten._pack_padded_sequence": ("lengths", torch.max),
     "aten.repeat_interleave": ("repeats", torch.sum),
 }
 

@@ -94,7 +94,19 @@ def _scaled_mm(
     return product if bias is None else product + bias
 
 
+def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor | None = None, **_: Any) -> Tensor:
+    """`offs` cuts a matrix into groups: along the summed dimension if both operands are one."""
+    if offs is None:
+        return self @ mat2
+    cuts, is_summed = offs.tolist()[:-1], self.dim() == mat2.dim()
+    left = self.tensor_split(cuts, int(is_summed)) if self.dim() == 2 else self.unbind()
+    right = mat2.tensor_split(cuts, int(not is_summed)) if mat2.dim() == 2 else mat2.unbind()
+    products = [a @ b for a, b in zip(left, right, strict=True)]
+    return torch.stack(products) if is_summed else torch.cat(products, self.dim() - 2)
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
+    "aten._grouped_mm": _grouped_mm,
     "aten._scaled_mm": _scaled_mm,
     "aten._int_mm": _int_mm,
     "aten._weight_int8pack_mm": _int8_weight_mm,

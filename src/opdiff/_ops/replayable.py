@@ -31,6 +31,7 @@ EXACT = REARRANGEMENTS | names("""
     nanmedian mode cummax cummin searchsorted bucketize _unique _unique2 unique_consecutive
     unique_dim max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices
     adaptive_max_pool2d adaptive_max_pool3d nextafter frexp nan_to_num histc complex
+    _is_all_true _is_any_true _pack_padded_sequence max_unpool2d max_unpool3d
     _foreach_zero _foreach_copy _foreach_max
     _amp_foreach_non_finite_check_and_unscale _amp_update_scale
 """)
@@ -56,6 +57,9 @@ NARROW_THROUGHOUT = names("""
 """)
 # An argument that holds coordinates in [-1, 1], whose rounding is absolute rather than relative.
 COORDINATES = "grid"
+
+# The share of the largest singular value under which one is zero. Its default follows the dtype.
+CUTOFFS = {"aten.linalg_pinv": "rtol", "aten.linalg_lstsq": "rcond"}
 
 # One rounding of one operation, with no cancellation hidden inside.
 ELEMENTARY = names("add sub rsub mul div sqrt rsqrt reciprocal abs pow exp")
@@ -127,9 +131,10 @@ ARITHMETIC = (
     binary_cross_entropy_backward binary_cross_entropy_with_logits multi_margin_loss
     multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
     _cdist_forward _cdist_backward _pdist_forward _pdist_backward _euclidean_dist
-    _fft_c2c _fft_c2r _fft_r2c
+    _fft_c2c _fft_c2r _fft_r2c fft_fftfreq fft_rfftfreq
+    hann_window hamming_window blackman_window bartlett_window kaiser_window
     _linalg_det _linalg_slogdet _linalg_eigh _linalg_svd linalg_eig linalg_qr
-    _linalg_solve_ex linalg_inv_ex
+    _linalg_solve_ex linalg_inv_ex linalg_pinv
     linalg_cholesky_ex cholesky cholesky_inverse cholesky_solve linalg_solve_triangular
     triangular_solve linalg_matrix_exp linalg_householder_product ormqr
     linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve geqrf _ctc_loss

@@ -27,6 +27,8 @@ def uncovered(op: Op) -> str | None:
         return "float32 arithmetic on float64"
     if op.name == "aten._scaled_mm" and not _has_plain_scales(op):
         return "scales by block, or of the result"
+    if op.name == "aten._grouped_mm":
+        return _groups(op)
     if op.name.removesuffix("_") in npu.CASTS and arguments.get("input_dtype") is not None:
         return "a dtype that torch does not have"
     return "too large" if _broadcast_size(op) > _MOST_ELEMENTS else None
@@ -41,6 +43,25 @@ def _has_plain_scales(op: Op) -> bool:
     is_whole = left[0].numel == right[0].numel == 1
     is_packed = any(str(value.dtype).endswith("_x2") for value in op.input_values)
     return (is_by_row or is_whole) and left[0].dtype == torch.float32 and not is_packed
+
+
+def _groups(op: Op) -> str | None:
+    shapes = [value.shape for name in ("self", "mat2") for value in op.values_of(name)]
+    offsets = op.values_of("offs")
+    if len(shapes) != 2 or {*map(len, shapes)} - {2, 3} or op.values_of("bias"):
+        return "malformed arguments"
+    left, right = shapes
+    if any(value.skipped or len(value.shape) != 1 or not value.numel for value in offsets):
+        return next((value.skipped for value in offsets), None) or "malformed arguments"
+    ends = offsets[0].peek().tolist() if offsets else []
+    if ends != sorted(ends) or min(ends, default=0) < 0:
+        return "malformed arguments"
+    cut = right[-1] if len(left) == 3 else left[int(len(right) == 2)]
+    if ends and ends[-1] != cut:
+        return "elements that are in no group"
+    groups = max(len(ends), *(shape[0] for shape in shapes if len(shape) == 3), 1)
+    size = left[-2] * right[-1] * (groups if len(left) == len(right) or not ends else 1)
+    return "too large" if size > _MOST_ELEMENTS else None
 
 
 def _attention(op: Op) -> str | None:
