@@ -457,3 +457,13 @@ def test_a_sum_of_integers_in_floats_may_be_read():
         torch.arange(9).sum(dtype=torch.float32).item()
 
     assert_match(opdiff.compare(trace_of(program, 0), trace_of(cast_first, 0)))
+
+
+def test_a_condition_that_only_the_reference_checks_is_no_result():
+    def validated():
+        return torch.distributions.Categorical(logits=X).entropy()
+
+    def plain():
+        return -(X.softmax(-1) * X.log_softmax(-1)).sum(-1)
+
+    assert_match(opdiff.compare(trace_of(validated), trace_of(plain)))

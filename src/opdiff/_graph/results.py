@@ -89,7 +89,8 @@ def _leaving(graph: Graph, history: "_History") -> list[Result]:
     for result in _unnamed(graph, history):
         known = found.get(result.value.serial)
         if result.value.version not in named and (known is None or known.kind == "state"):
-            found[result.value.serial] = result
+            is_read = result.is_read or bool(known and known.is_read)
+            found[result.value.serial] = dataclasses.replace(result, is_read=is_read)
     kept = (r for r in found.values() if r.value.numel and r.value.skipped != NO_NUMBERS)
     kept = (r for r in kept if graph.route(r.value).base.state == "initialised")
     return sorted(kept, key=lambda result: (result.value.version[1], result.value.serial))

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
+import torch
+
 from opdiff._findings import SIDES, Side
 from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph, caller
@@ -83,16 +85,12 @@ class Leftovers:
     def _set_against_each_other(self) -> None:
         """What one side alone adds may be no fault. Two that do not fit are one."""
         has_gradients = any(pair.kind == "gradient" for pair in self._pool.pairs)
-        for is_number in (False, True):
+        for sort in ("tensor", "number", "condition"):
             left, right = (
-                [
-                    r
-                    for r in self._lost[side]
-                    if (r.value.numel == 1) == is_number and not r.parameter
-                ]
+                [r for r in self._lost[side] if _sort(r) == sort and not r.parameter]
                 for side in SIDES
             )
-            if is_number and len(left) != len(right) and has_gradients:
+            if sort != "tensor" and len(left) != len(right) and has_gradients:
                 continue  # the losses of uneven micro-batches, for which the gradients answer
             for a, b in zip(left, right, strict=False):
                 self._lost["reference"].remove(a)
@@ -165,6 +163,12 @@ class Leftovers:
             side: {_call_of(self._pool.graphs[side], result) for result in own}
             for side, own in self._accounted.items()
         }
+
+
+def _sort(result: Result) -> str:
+    if result.value.numel != 1:
+        return "tensor"
+    return "condition" if result.value.dtype == torch.bool else "number"
 
 
 def _call_of(graph: Graph, result: Result) -> Hashable:
