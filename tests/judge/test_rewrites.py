@@ -148,3 +148,52 @@ def test_grouped_query_attention_matches_repeated_heads_only_in_the_right_order(
 
     assert_match(compare_runs(attend, "interleaved", "grouped"))
     assert blamed(compare_runs(attend, "grouped", "tiled")) == ("aten.repeat", "structure")
+
+
+def test_what_python_computes_from_a_16_bit_number_is_as_inexact_as_that():
+    def in_python(power):
+        return lambda x: x / (x.var().item() + 1e-5) ** power
+
+    def in_torch(x):
+        return x * (x.var() + 1e-5).rsqrt()
+
+    diff, x = opdiff.Comparison(candidate="cpu+bf16").diff, 3 * torch.randn(4, 6)
+    assert_match(diff(in_torch, in_python(0.5), x))
+    assert_match(diff(lambda x: x / x.sum(), lambda x: x / x.sum().item(), x.abs()))
+    assert diff(in_torch, in_python(1), x).culprit.cause == "structure"
+
+
+def test_twins_start_alike_where_one_side_views_its_data_as_complex():
+    def as_complex(x):
+        return torch.view_as_complex(x).square().imag
+
+    def as_pairs(x):
+        return 2 * x[..., 0] * x[..., 1]
+
+    diff = opdiff.Comparison(candidate="cpu+bf16").diff
+    assert_match(diff(as_complex, as_pairs, torch.randn(4, 6, 2)))
+
+
+def test_another_slice_of_the_same_data_is_not_other_data():
+    def doubled(x):
+        return x[:, :4].exp() * 2
+
+    def added(x):
+        return (x[:, 4:] + 0.6931471805599453).exp()
+
+    assert opdiff.diff(doubled, added, torch.randn(3, 8)).culprit.cause == "structure"
+
+
+def test_twins_start_from_the_same_weights_although_their_ops_are_misaligned():
+    def project(layers, order, x):
+        return {at: x @ layers[at].weight for at in order}
+
+    def reference(layers, x):
+        return project(layers, [1, 2], x)[2] * (x[..., None] * layers[0].weight).sum(1)
+
+    def candidate(layers, x):
+        return torch.mul(*project(layers, [0, 2], x).values())
+
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+    diff = opdiff.Comparison(candidate="cpu+bf16").diff
+    assert_match(diff(reference, candidate, layers, torch.randn(4, 8)))

@@ -94,3 +94,35 @@ def test_a_zero_gradient_is_no_result_behind_a_maximum():
     torch.manual_seed(0)
     scores, weights, bias = (torch.randn(8, n, dtype=torch.bfloat16) for n in (16, 16, 1))
     assert_match(opdiff.diff(attending(True), attending(False), scores, bias.requires_grad_()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_small_branch_is_not_hidden_by_its_residual(dtype):
+    def block(activation):
+        return lambda x: x + 1e-6 * activation(x)
+
+    x, silu = torch.randn(4, 16), block(nn.functional.silu)
+    diff = opdiff.Comparison(candidate="cpu+bf16" if dtype == torch.bfloat16 else None).diff
+    assert_match(diff(silu, block(lambda x: x * x.sigmoid()), x))
+    assert diff(silu, block(lambda x: x * (1.702 * x).sigmoid()), x).culprit.cause == "structure"
+
+
+def test_a_small_step_is_not_hidden_by_its_weight():
+    def tune(chunks, divisor):
+        def step(weight, x):
+            optimizer = torch.optim.SGD([weight], 1e-7)
+            for chunk in x.chunk(chunks):
+                ((chunk @ weight).square().mean() / divisor).backward()
+            optimizer.step()
+            return weight
+
+        return step
+
+    arguments = torch.randn(8, 8, requires_grad=True), torch.randn(4, 8)
+    assert_match(opdiff.diff(tune(1, 1), tune(2, 2), *arguments))
+    assert opdiff.diff(tune(1, 1), tune(2, 1), *arguments).culprit.cause == "structure"
+
+
+def test_a_round_trip_through_a_float32_constant_is_no_change():
+    third = torch.tensor(1 / 3).item()
+    assert_match(opdiff.diff(lambda x: x * 1, lambda x: x * 3 * third, torch.randn(64).double()))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from opdiff._evidence.distances import described, distance, estimate_details, is
 from opdiff._evidence.metrics import Tolerance
 from opdiff._findings import SIDES, Finding, Metrics, Place, Side
 from opdiff._findings.wording import number, op_list, other
-from opdiff._graph.graph import Route
+from opdiff._graph.graph import Graph, Route
 from opdiff._graph.versions import Inputs, inputs_of
 from opdiff._match.leftovers import Mismatch
 from opdiff._match.links import Links
@@ -126,7 +126,7 @@ class Structure:
         metrics = pair.metrics if pair else None
         if found := _other_draws(stretch, metrics):
             return found
-        if data := _differing_weights(stretch):
+        if data := _differing_weights(self._graphs, stretch):
             return explanations.outside_data(*data, metrics)
         ops = _likeliest(stretch)
         side: Side = "candidate" if ops["candidate"] else "reference"
@@ -285,14 +285,23 @@ def _likeliest(stretch: Stretch) -> Stretch:
     }
 
 
-def _differing_weights(stretch: Stretch) -> tuple[Op, ValuePair] | None:
+def _differing_weights(
+    graphs: Mapping[Side, Graph], stretch: Stretch
+) -> tuple[Op, ValuePair] | None:
+    """Whole, since two views of one weight may differ."""
+
     def named(side: Side) -> dict[Hashable, tuple[Op, Value]]:
+        wholes = (
+            (op, graphs[side].route(value).base)
+            for op in reversed(stretch[side])
+            for value in traits.read_inputs(op).values()
+            if value.label and value.writer is None
+        )
         # A square weight and its transpose differ only in their strides.
         return {
             (value.label, value.shape, len(value.shape) == 2 and value.strides): (op, value)
-            for op in reversed(stretch[side])
-            for value in traits.read_inputs(op).values()
-            if value.label and value.writer is None and is_measurable(value)
+            for op, value in wholes
+            if value.label and is_measurable(value)
         }
 
     reference, candidate = map(named, SIDES)

@@ -43,6 +43,7 @@ class Start:
         rounded: storages that are rounded to a dtype, as the other side holds them.
         loose: leaves of which the other side has no copy, and which may have been computed.
         arguments: by op, those that stand for the same number as the other side's.
+        derived: scalars that Python may have computed from numbers that it read.
         quantisers: the ops whose rounding to whole numbers is left out.
         products: by op, the outputs of costly matmuls, which a later twin need not repeat.
     """
@@ -51,6 +52,7 @@ class Start:
     rounded: dict[Version, torch.dtype] = field(default_factory=dict)
     loose: set[Version] = field(default_factory=set)
     arguments: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    derived: set[float] = field(default_factory=set)
     quantisers: set[int] = field(default_factory=set)
     products: dict[int, dict[int, Tensor]] = field(default_factory=dict)
     room: int = 1 << 25  # for elements of those
@@ -92,6 +94,8 @@ class Twin(Rerun):
         self._shake, self._operands = shake, operands
         self._blur = np.zeros(len(graph.trace))
         self._numbers: dict[float, float] = {}  # what Python read in the run, and in the twin
+        self._read_errors: dict[tuple[int, str], float] = {}  # the worst, by step and phase
+        self._scalar_errors: dict[float, float] = {}
         self._expiring: list[tuple[int, Version]] = []
         self._codes: set[Version] = set()  # what a quantiser gave, until it is scaled back
         self._kept: set[Version] = set()
@@ -123,9 +127,10 @@ class Twin(Rerun):
     def _run(self, op: Op) -> None:
         if op.name in DRAWING:  # its formula applies the mask that it drew
             op = dataclasses.replace(op, rng=None)
-        parts = parts_of(self._with_arguments(op))
+        errors = self._errors_of_scalars(op)
+        parts = parts_of(self._with_arguments(op, errors))
         inputs = (value for part in parts for value in part.dependencies)
-        self._blur[op.index] = max(map(self.blur, inputs), default=0.0)
+        self._blur[op.index] = max((*map(self.blur, inputs), *errors.values()), default=0.0)
         for part in parts:
             self.step(part)
         last = int(self._graph.last_reads[op.index])
@@ -133,13 +138,32 @@ class Twin(Rerun):
             heapq.heappush(self._expiring, (last, version))
 
     def _note_number(self, op: Op) -> None:
-        if isinstance(op.returned, float) and not is_round(op.returned) and op.input_values:
+        if isinstance(op.returned, float) and op.returned and op.input_values:
             (value, *_) = op.input_values
             if value.numel == 1 and self.has_computed(value):
-                self._numbers[op.returned] = float(self.read(value))
+                exact = float(self.read(value))
+                if not is_round(op.returned):  # or a later scalar may equal it by chance
+                    self._numbers[op.returned] = exact
+                if (error := abs(exact / op.returned - 1)) < RELATED:
+                    when = op.step, op.phase
+                    self._read_errors[when] = max(self._read_errors.get(when, 0.0), error)
 
-    def _with_arguments(self, op: Op) -> Op:
+    def _errors_of_scalars(self, op: Op) -> dict[str, float]:
+        """Python's arithmetic is not seen, so what it makes is as far off as what it had read."""
+        if not self._start.derived or op.index in self._start.arguments:
+            return {}
+        error = self._read_errors.get((op.step, op.phase), 0.0)
+        return {
+            name: self._scalar_errors.setdefault(x, error)
+            for name, x in op.arguments.items()
+            if type(x) is float and x in self._start.derived and x not in self._numbers
+        }
+
+    def _with_arguments(self, op: Op, errors: Mapping[str, float]) -> Op:
         arguments = self._start.arguments.get(op.index, op.arguments)
+        for name, error in errors.items() if self._shake else ():
+            sign = 1 if hash((arguments[name], self._shake)) >> 8 & 1 else -1
+            arguments = {**arguments, name: arguments[name] * (1 + sign * error)}
         if self._is_paired and "grad_scale" in arguments:  # a fused optimizer unscales for itself
             arguments = {**arguments, "grad_scale": None}
         if self._numbers and op.index not in self._start.arguments:
@@ -233,6 +257,8 @@ class Twin(Rerun):
 
     def _entering(self, value: Value) -> Tensor:
         if dtype := self._start.rounded.get(value.version):
+            if value.dtype.is_complex:
+                return value.window(self._memory(value))
             return value.peek().to(dtype) if is_inexact(value.dtype) else value.peek()
         if self._shake and value.version in self._start.loose:
             return self._with_noise(value, working_unit(value.dtype))
@@ -256,8 +282,12 @@ class Twin(Rerun):
         """All of a storage that the twin has not written."""
         memory = value.read_memory()
         if dtype := self._start.rounded.get(value.version):
+            if memory.is_complex() and not dtype.is_complex:
+                return torch.view_as_real(memory).to(dtype).double().view(torch.complex128)[:, 0]
             return memory.to(dtype)
         mine, theirs = self._start.borrowed.get(value.version, (value, value))
+        if value.dtype.is_complex and mine.dtype == value.dtype.to_real():  # `view_as_complex`
+            return self._memory(mine).to(torch.float64, copy=True).view(torch.complex128)
         if mine.dtype != value.dtype or is_raw(mine.dtype) or is_raw(theirs.dtype):
             return memory
         if (mine.strides, mine.offset) == (theirs.strides, theirs.offset) and (

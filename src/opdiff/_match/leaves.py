@@ -127,11 +127,15 @@ class Leaves:
             namesake = named.get((value.label, value.shape))
             if value.version not in pairs and namesake and same_data(namesake, value, 0.0):
                 pairs[value.version] = (namesake, value), True
+        differing: dict[Side, set[Version]] = {side: set() for side in SIDES}
         for values, is_same in pairs.values():
             if not any(value.skipped for value in values):
                 share(starts, values, is_same)
             for side, value in on_sides(values):
-                rest[side].pop(value.version, None)
+                if is_same:
+                    rest[side].pop(value.version, None)
+                else:  # its op may be misaligned, and its copy lie elsewhere
+                    differing[side].add(value.version)
         hashes = {side: {v.content_hash for v in leaves.values()} for side, leaves in rest.items()}
         rest = {
             side: {at: v for at, v in leaves.items() if v.content_hash not in hashes[other(side)]}
@@ -141,6 +145,7 @@ class Leaves:
         for side, leaves in rest.items():
             _find_copies(starts[side], list(leaves.values()), list(rest[other(side)].values()))
         for side, start in starts.items():
+            start.loose -= differing[side]
             for leaf in [rest[side][version] for version in start.loose]:
                 for exact in _computed_like(leaf, self._graphs[other(side)], starts[other(side)]):
                     start.loose.discard(leaf.version)  # if none rounds to it, it is another table

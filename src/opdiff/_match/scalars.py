@@ -6,8 +6,13 @@ There must be a reason in the traces: the sides' dtypes, or numbers that Python 
 import math
 from collections import deque
 
+import numpy as np
+
 from opdiff._evidence.constants import differ_by_dtype, is_round, is_same_number
+from opdiff._findings import Side
+from opdiff._findings.wording import other
 from opdiff._graph.graph import Graph
+from opdiff._match.links import Links, Mark
 
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
 _REMEMBERED = 64  # reads
@@ -35,6 +40,31 @@ class Scalars:
         """By some other function, of which the traces say nothing."""
         drift = max((abs(x - y) / max(abs(x), abs(y)) for x, y in self._reads), default=0.0)
         return not (is_round(a) or is_round(b)) and math.isclose(a, b, rel_tol=4 * drift)
+
+
+def after_reads(links: Links, side: Side) -> set[float]:
+    """The scalars that Python may have computed from what it read, and that only this side has.
+
+    Where the same code was given another, `Scalars` has been asked.
+    """
+    graph = links.graphs[side]
+    ops = map(graph.trace.__getitem__, np.flatnonzero(graph.have_role("read")).tolist())
+    if not (reads := {op.index: op.returned for op in ops if type(op.returned) is float}):
+        return set()
+    first, read = min(reads), set(reads.values())
+    theirs = {number for _, number in _floats(links.graphs[other(side)])}
+    own = _floats(graph)
+    is_marked = np.zeros(len(links.partners[side]), bool)
+    marked = np.flatnonzero(links.marks["candidate"] & Mark.ARGUMENT)
+    is_marked[marked if side == "candidate" else links.partners["candidate"][marked]] = True
+    known = theirs | {number for at, number in own if at < first or is_marked[at]}
+    return {number for _, number in own if number in read or not is_round(number)} - known
+
+
+def _floats(graph: Graph) -> list[tuple[int, float]]:
+    """Each with the first op of its form."""
+    ops = map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist())
+    return [(op.index, x) for op in ops for x in op.arguments.values() if type(x) is float]
 
 
 def _follow_from(a: float, b: float, x: float, y: float) -> bool:

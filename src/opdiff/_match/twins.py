@@ -27,16 +27,26 @@ from opdiff._evidence.fingerprints import (
 from opdiff._evidence.metrics import relative
 from opdiff._findings import SIDES, Side
 from opdiff._findings.wording import other
+from opdiff._graph.graph import Graph
 from opdiff._graph.results import Result
 from opdiff._graph.versions import on_sides
 from opdiff._match.leaves import share
 from opdiff._match.links import Links, Mark
 from opdiff._match.pairs import ValuePair
+from opdiff._match.scalars import after_reads
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
-from opdiff._thresholds import BLUR, NEGLIGIBLE, SAME_CALL, SAME_NUMBER, SAME_PROGRAM, ZERO
+from opdiff._thresholds import (
+    BLUR,
+    NEGLIGIBLE,
+    SAME_CALL,
+    SAME_CHANGE,
+    SAME_NUMBER,
+    SAME_PROGRAM,
+    ZERO,
+)
 from opdiff._trace import Op, Value
-from opdiff._trace.schema import Table
+from opdiff._trace.schema import NONE, Table
 
 _BUCKETS = 1 << 20
 _PROBES = 3  # one alone now and then misses what a value is sensitive to
@@ -71,11 +81,13 @@ class Twins:
         keeps_choices: bool = False,
     ) -> None:
         self._links, self._progress, self._keeps_choices = links, progress, keeps_choices
+        self._wanted = wanted
         self._tolerance = SAME_PROGRAM if links.is_rewritten else SAME_CALL
         self._starts = links.leaves.starts()
         self.obligations = self._align_starts()
         self._probes: dict[int, dict[Value, float]] = {}
         self._seen: dict[Value, _Seen] = {}
+        self._given: dict[tuple[int, ...], list[Fingerprint]] = {}
         self._samples = {
             side: np.full((len(graph.trace.columns.values), SAMPLES), math.nan)
             for side, graph in links.graphs.items()
@@ -118,10 +130,38 @@ class Twins:
     def agree(self, values: ValuePair) -> bool:
         a, b = (self._seen.get(value) for value in values)
         apart = a.print.apart(b.print) if a and b else math.inf
+        if apart == math.inf:
+            return False
         bounds = (self.allowed(values, probes) for probes in range(_PROBES + 1))
-        return apart < math.inf and any(
-            apart <= bound and self._agree_in_each_block(values, bound) for bound in bounds
+        return any(
+            apart <= bound
+            and self._agree_in_each_block(values, bound)
+            and self._agree_in_their_change(values, bound)
+            for bound in bounds
         )
+
+    def _agree_in_their_change(self, values: ValuePair, bound: float) -> bool:
+        """A small step, or a branch beside a residual, may be all wrong and hardly move the sum."""
+        a, b = (self._seen[value].print for value in values)
+        size = max(a.length, b.length)
+        excess = a.apart(b) - max(bound - size * self._tolerance, 0)
+        if excess <= size * SAME_CALL:
+            return True
+        changes = (min(a.apart(given), b.apart(given)) for given in self._data(values[1].shape))
+        change = min(changes, default=math.inf)
+        # If one side returns its input as it is, the other's may be a round trip.
+        return change <= size * ZERO or excess <= change * SAME_CHANGE
+
+    def _data(self, shape: tuple[int, ...]) -> list[Fingerprint]:
+        """Of the tensors of that shape that the twins start from."""
+        if shape not in self._given:
+            self._given[shape] = [
+                fingerprint(numbers_of(twin.read(value)))
+                for side, twin in self.fresh().items()
+                for value in _starting_points(self._links.graphs[side], self._wanted[side])
+                if value.shape == shape and is_inexact(value.dtype) and not value.skipped
+            ]
+        return self._given[shape]
 
     def _agree_in_each_block(self, values: ValuePair, bound: float) -> bool:
         """Beside large elements, or very many, a few wrong ones hardly move the whole."""
@@ -239,6 +279,8 @@ class Twins:
                 for side, value in (each for values in pair.outputs for each in on_sides(values)):
                     self._starts[side].borrowed[value.version] = value, value
                 obligations += pair.outputs
+        for side, start in self._starts.items():
+            start.derived = after_reads(links, side)
         return obligations
 
     def fresh(self, *, shake: int = 0, operands: Adjust | None = None) -> dict[Side, Twin]:
@@ -298,6 +340,13 @@ class Twins:
                 )
                 found[side][serial] = is_inexact(value.dtype) and is_varied and not is_rivalled
         return found
+
+
+def _starting_points(graph: Graph, results: Sequence[Result]) -> list[Value]:
+    """Data from outside, and weights that were initialised in the recording."""
+    values = graph.trace.columns.values
+    serials = np.flatnonzero((values["writer"] == NONE) & (values["producer"] == NONE))
+    return [*map(graph.trace.value, serials.tolist()), *(r.start for r in results if r.start)]
 
 
 def _outputs(op: Op) -> list[Value]:
