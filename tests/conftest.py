@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -10,6 +12,10 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     torch.manual_seed(0)
+    # Reports name the threads that were running, and transformers leaves some from earlier tests.
+    running = threading.enumerate
+    stale = set(running()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [t for t in running() if t not in stale])
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def run(line):
     [
         "README.md",
         "docs/devices.md",
-        "docs/implementations.md",
+        pytest.param("docs/implementations.md", marks=pytest.mark.slow),
         pytest.param("docs/compiled.md", marks=[pytest.mark.slow, shows_a_bug_of_2_13]),
         pytest.param("docs/distributed.md", marks=pytest.mark.slow),
         pytest.param("docs/scale.md", marks=pytest.mark.slow),
@@ -78,7 +78,7 @@ def test_commands_print_what_the_page_shows(page, monkeypatch, inductor):
 @pytest.mark.parametrize(
     "page",
     [
-        "comparing.md",
+        pytest.param("comparing.md", marks=pytest.mark.slow),
         "compiled.md",
         "custom-ops.md",
         "implementations.md",

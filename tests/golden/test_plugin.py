@@ -161,6 +161,7 @@ def outline(text):
     return re.sub(r"\d[\d.,e-]*", "0", text).split()
 
 
+@pytest.mark.slow
 def test_the_manuals_page_runs_and_shows_real_output():
     for name, source in re.findall(r"```python\n# (\S+)\n(.*?)```", MANUAL, re.DOTALL):
         write(name, f"# {name}\n{source}")

@@ -43,6 +43,7 @@ def test_fault_in_a_foreach_op_is_found():
     assert (report.culprit.phase, report.culprit.step) == ("optimizer", 1)
 
 
+@pytest.mark.slow
 def test_a_long_run_that_drifts_apart_is_precision_and_hides_no_late_fault():
     options = {"rate": 0.4}
     reference = trace_of(train, 101, **options)

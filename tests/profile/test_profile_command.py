@@ -81,6 +81,7 @@ def test_a_device_without_a_profiler_or_statistics_says_so(cli, monkeypatch):
     assert kernels["totals"]["count"] == 2 and "no profiler for npu" in kernels["notes"][0]
 
 
+@pytest.mark.slow
 def test_the_manual_shows_real_output(inductor):
     def words(output):
         return set(re.findall(r"[A-Za-z][\w:]*[a-z]\b", re.sub(r"cpp_fused\S+", "", output)))

@@ -112,6 +112,7 @@ def test_a_bad_option_is_named(capfd, monkeypatch, tmp_path, option, text, compl
     assert not (tmp_path / "run.h5").exists()
 
 
+@pytest.mark.slow
 def test_run_takes_the_filter_of_ops_beside_the_flag_that_lists_them(capfd, monkeypatch, tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch\nfrom torch import nn\n"
