@@ -52,6 +52,26 @@ class Dynamic(nn.Module):
         return torch._int_mm(codes, self.codes) * scale * self.scale + self.bias
 
 
+class Packed(nn.Module):
+    """Eight codes to an int32, with inputs first and in groups, as GPTQ lays them out."""
+
+    def __init__(self, layer, bug=None):
+        super().__init__()
+        groups = layer.weight.T.reshape(2, 32, -1)
+        low, high = groups.aminmax(dim=1, keepdim=True)
+        self.scale, self.bias, self.bug = (high - low) / 15, layer.bias, bug
+        self.shifts, zero = torch.arange(0, 32, 4).int(), (-low / self.scale).round()
+        codes = (groups / self.scale + zero).round().clamp(0, 15).int()
+        self.codes = (codes.view(8, 8, -1) << self.shifts[:, None]).sum(1, True).int()
+        self.zero = (zero.int().view(2, -1, 8) << self.shifts).sum(2, True).int()
+
+    def forward(self, x):
+        shifts = self.shifts.flip(0) if self.bug == "order" else self.shifts
+        zero = (self.zero >> self.shifts & 15).view(2, 1, -1).float() + (self.bug == "zero point")
+        codes = (self.codes >> shifts[:, None] & 15).view(2, 32, -1)
+        return x @ (self.scale * (codes - zero)).view(64, -1) + self.bias
+
+
 def quantised(kind, only=(0, 2, 4), **options):
     model = network()
     for at in only:
@@ -84,6 +104,14 @@ def test_a_wrong_parameter_is_a_finding_in_its_layer(bug):
     assert culprit.module == "2"
     assert culprit.cause == ("input" if bug == "stored scale" else "structure")
     assert "codes" in culprit.source.code or "zero" in culprit.source.code
+
+
+def test_packed_codes_match_unless_they_are_unpacked_wrongly():
+    assert_match(opdiff.diff(network(), quantised(Packed, [2]), inputs()))
+    for bug in ("order", "zero point"):
+        assert (
+            opdiff.diff(network(), quantised(Packed, [2], bug=bug), inputs()).culprit.module == "2"
+        )
 
 
 def test_clipping_by_more_than_a_step_is_a_finding():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from opdiff._check.unrounding import CLAMPS, FAKED, FUSED, ROUNDS, SHIFTS
 from opdiff._evidence.metrics import value_gap
 from opdiff._graph.graph import Graph
 from opdiff._ops import traits
-from opdiff._ops.numbers import as_float64, is_raw, unit
+from opdiff._ops.numbers import as_float64, is_inexact, is_raw, unit
 from opdiff._thresholds import RUINED
 from opdiff._trace import Layout, Op, Value
 from opdiff._trace.held import held_in
@@ -23,6 +23,7 @@ from opdiff._trace.schema import NONE
 
 _NEAR = 12  # acting ops around a code's first use, among which its scale and zero point are
 _RUNS, _RUN, _ALIKE = 9, 16, 0.7  # runs of elements, and their usual correlation with the weight's
+_UNPACKING = ("aten.bitwise_and", "aten.bitwise_right_shift", "aten.__rshift__")
 
 Parameter = tuple[Tensor, tuple[Value, ...]]
 
@@ -80,30 +81,48 @@ def quantised_copies(weights: Sequence[Value], graph: Graph) -> Iterator[Quantis
     )
     codes = {v.storage: v for v in map(graph.trace.value, reversed(serials.tolist()))}
     uses: dict[int, int] = {}
-    for owners, _, given in graph.trace.columns.inputs() if codes else ():
-        storages = values["storage"][given]
+    for owners, _, inputs in graph.trace.columns.inputs() if codes else ():
+        storages = values["storage"][inputs]
         for at in np.flatnonzero(np.isin(storages, list(codes))).tolist():
             uses.setdefault(int(storages[at]), int(owners[at]))
-    for code in (each for each in codes.values() if each.storage in uses):
+    given = [(code, uses[code.storage]) for code in codes.values() if code.storage in uses]
+    for code, use in (*given, *_unpacked(graph)) if weights else ():
         alike = [w for w in weights if w.numel == code.numel >= _RUN and len(w.shape) > 1]
         found = [
-            _fitted(weight, code, is_turned, graph, uses[code.storage])
+            _fitted(weight, code, is_turned, graph, use)
             for weight, is_turned in itertools.product(alike, (False, True))
             if _correlates(weight, code, is_turned)
         ]
         yield from [each for each in found if each.restored][:1] or found[:1]
 
 
+def _unpacked(graph: Graph) -> list[tuple[Value, int]]:
+    """Integers that come out of bit operations, each with the op that makes floats of it."""
+    trace, found = graph.trace, dict[Hashable, tuple[Value, int]]()
+    starts = [op.index for name in _UNPACKING for op in trace.named(name)]
+    reached = {value.storage for at in starts for value in trace[at].output_values}
+    acting = np.flatnonzero(~graph.have_role("view"))
+    near = {at for first in acting.searchsorted(starts) for at in acting[first:][:_NEAR].tolist()}
+    for op in map(trace.__getitem__, sorted(near)):
+        codes = [v for v in traits.read_inputs(op).values() if v.storage in reached]
+        if not any(is_inexact(value.dtype) for value in op.output_values):
+            reached.update(value.storage for value in op.output_values if codes)
+            continue
+        for code in (v for v in codes if v.dtype != torch.bool and not v.skipped):
+            found.setdefault((code.content_hash, code.layout, code.offset), (code, op.index))
+    return list(found.values())
+
+
 def _laid_like(code: Value, weight: Value, is_turned: bool) -> Tensor:
     rows = code.peek()
-    return (rows.reshape(len(rows), -1).T if is_turned else rows).reshape(weight.shape)
+    return (rows.reshape(-1, weight.shape[0]).T if is_turned else rows).reshape(weight.shape)
 
 
 def _correlates(weight: Value, code: Value, is_turned: bool) -> bool:
-    if is_turned and code.shape != weight.shape[::-1]:
+    if is_turned and code.shape[-1:] != weight.shape[:1]:
         return False
     starts = torch.arange(_RUNS)[:, None] * (code.numel // _RUN) // _RUNS * _RUN
-    both = weight.peek(), code.peek().T if is_turned else code.peek()
+    both = weight.peek(), code.peek().reshape(-1, weight.shape[0]).T if is_turned else code.peek()
     places = (starts + torch.arange(_RUN)).numpy()
     runs = (each[np.unravel_index(places, each.shape)].double() for each in both)
     left, right = (each - each.mean(1, keepdim=True) for each in runs)
@@ -116,13 +135,16 @@ def _parameters(graph: Graph, code: Value, use: int) -> list[Parameter]:
     place = int(acting.searchsorted(use))
     around = acting[max(place - _NEAR, 0) : place + _NEAR].tolist()
     ops = [graph.trace[at] for at in sorted(around, key=lambda at: abs(at - use))]
-    given = {v.storage: v for op in ops for v in op.input_values if v.writer is None and v.numel}
+    inputs = (v for op in ops for v in op.input_values if v.numel and not is_raw(v.dtype))
+    given = {v.storage: v for v in inputs if v.writer is None or not is_inexact(v.dtype)}
     small = (v for v in given.values() if v.numel < code.numel and code.numel % v.numel == 0)
     scalars = (x for op in ops for x in traits.scalar_arguments(op).values())
     numbers = dict.fromkeys([0, *(x for x in scalars if type(x) in (int, float))])
+    tensors = [(as_float64(v.peek()).real.squeeze(), v) for v in small if not v.skipped]
+    tensors += [(tensor.T, v) for tensor, v in tensors if tensor.dim() == 2]  # by group, then row
     return [
         *((torch.tensor([[x]], dtype=torch.float64), ()) for x in numbers),
-        *((as_float64(v.peek()).real.reshape(-1, 1), (v,)) for v in small if not v.skipped),
+        *((tensor.reshape(-1, 1), (v,)) for tensor, v in tensors),
     ]
 
 
