@@ -215,3 +215,36 @@ def test_an_offset_of_large_numbers_is_not_called_a_scale():
     times = torch.arange(9) + 2**40
     assert relation(times, times + 1) == ("the reference's plus 1", {"offset": 1.0})
     assert relation(x := draw(9).double(), x * 1.000002)[0] == "the reference's times 1.000002"
+
+
+def test_padding_that_the_loss_ignores_is_not_on_the_way_to_it():
+    def padded(x, labels):
+        hidden = F.pad(x, (0, 0, 2, 0), value=0.3).tanh()
+        logits = hidden * hidden.sigmoid()
+        return F.cross_entropy(logits, F.pad(labels, (2, 0), value=-100))
+
+    def plain(x, labels):
+        return F.cross_entropy(F.gelu(x.tanh()), labels)
+
+    report = opdiff.diff(plain, padded, draw(4, 8), torch.arange(4))
+    assert named(report)[0] == "logits", report
+
+
+def test_a_fair_slice_of_the_first_call_is_not_blamed_for_a_later_call():
+    class Running(nn.Module):
+        def forward(self, tokens, state):
+            hidden = F.embedding(tokens, WORDS).sin().cumsum(1) + state
+            return hidden.tanh(), hidden[:, -1:]
+
+    def in_pieces(model, state):
+        first, state = model(TOKENS[:, :4], state)
+        outputs = [first]
+        for at in (4, 5):
+            output, state = model(TOKENS[:, at - 1 : at], state)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    report = opdiff.diff(
+        lambda model, state: model(TOKENS, state)[0], in_pieces, Running(), draw(8)
+    )
+    assert named(report)[0] == "hidden", report

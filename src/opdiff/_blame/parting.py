@@ -19,6 +19,7 @@ from opdiff._match.pairing import Pairing
 from opdiff._match.parting import Parting, Way, only_moves, only_reshapes, parting_behind
 from opdiff._ops import traits
 from opdiff._trace import Op, Value
+from opdiff._trace.model import NAMED
 
 _NOTHING = 1e-6  # a factor
 
@@ -66,11 +67,8 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     if finding.side == "reference" and only_moves(trace[finding.index]):
         return False
     op = trace[finding.index]
-    if (
-        links.is_rewritten
-        and traits.role(op) == "view"
-        and links.graphs[other(finding.side)].runs(op)
-    ):
+    is_view = links.is_rewritten and traits.role(op) == "view"
+    if is_view and (links.graphs[other(finding.side)].runs(op) or _is_in_pieces(links)):
         return False
     computing = np.flatnonzero(links.graphs[finding.side].have_role("compute"))
     before, after = np.split(computing, [computing.searchsorted(finding.index)])
@@ -84,6 +82,14 @@ def _is_an_edit(links: Links, finding: Finding) -> bool:
     near = (at for at in (*later, *before[::-1].tolist()) if trace[at].source != op.source)
     pair = next((links.pair(finding.side, at) for at in near), None)
     return bool(pair and pair.same_code)
+
+
+def _is_in_pieces(links: Links) -> bool:
+    """Whether one side calls its model more often, and so has a fair reason to take slices."""
+    calls = (
+        {r.after for r in t.results if r.root != NAMED and not r.parameter} for t in links.traces
+    )
+    return len(set(map(len, calls))) > 1
 
 
 def _at_the_line(

@@ -364,7 +364,7 @@ class Walk:
         is_simple = sum(not self._is_given(value) for value in part.inputs) < 2
         masks = (self._lacking.of(value) for value in part.inputs)
         is_simple = is_simple or all(mask is not None and mask.all() for mask in masks)
-        if is_whole and is_simple and not traits.is_exact(part.op):
+        if is_whole and is_simple and not _may_ignore_some(part):
             return everything
         found = depended_on(part, marked)
         return found if is_certain else everything | found
@@ -382,6 +382,14 @@ class Walk:
             return []
         marks.add(value, mask)
         return [value]
+
+
+def _may_ignore_some(part: Part) -> bool:
+    """As a loss does padding's, by its labels or by a mask."""
+    if traits.is_exact(part.op) or not all(map(has_numbers, part.inputs)):
+        return True
+    is_product = traits.functional_name(part.op.name) == "aten.mul"
+    return is_product and not all(value.peek().all() for value in part.inputs)
 
 
 def line_of(op: Op) -> Hashable:
