@@ -8,7 +8,7 @@ Distances are relative L2 unless a comment says otherwise.
 # Twins this close are one program. It leaves room for a constant that is held in float32.
 SAME_PROGRAM = 1e-6
 # Of a result that is mostly its input, as a weight is after a step, this share of the change. It
-# leaves room for a decay such as 0.999 that is held in float32.
+# leaves room for where an optimizer puts its epsilon.
 SAME_CHANGE = 1e-4
 # Where only an argument or data differs, no constant needs room. float64's noise is far below.
 SAME_CALL = 1e-10

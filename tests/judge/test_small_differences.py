@@ -110,7 +110,7 @@ def test_a_small_branch_is_not_hidden_by_its_residual(dtype):
 def test_a_small_step_is_not_hidden_by_its_weight():
     def tune(chunks, divisor):
         def step(weight, x):
-            optimizer = torch.optim.SGD([weight], 1e-7)
+            optimizer = torch.optim.SGD([weight], 5e-7)
             for chunk in x.chunk(chunks):
                 ((chunk @ weight).square().mean() / divisor).backward()
             optimizer.step()
@@ -120,9 +120,18 @@ def test_a_small_step_is_not_hidden_by_its_weight():
 
     arguments = torch.randn(8, 8, requires_grad=True), torch.randn(4, 8)
     assert_match(opdiff.diff(tune(1, 1), tune(2, 2), *arguments))
-    assert opdiff.diff(tune(1, 1), tune(2, 1), *arguments).culprit.cause == "structure"
+    assert opdiff.diff(tune(1, 1), tune(2, 1.8), *arguments).culprit.op == "aten.div"
 
 
-def test_a_round_trip_through_a_float32_constant_is_no_change():
+def test_a_round_trip_is_no_step():
     third = torch.tensor(1 / 3).item()
     assert_match(opdiff.diff(lambda x: x * 1, lambda x: x * 3 * third, torch.randn(64).double()))
+    shares = torch.randn(4, 16).softmax(-1)
+    sides = (lambda p: p / p.sum(-1, True)), (lambda p: p / (p.sum(-1, True) + 1e-8))
+    assert_match(opdiff.diff(*sides, shares))
+
+
+def test_a_decay_may_be_held_in_float32():
+    decay, tensors = torch.tensor(0.9999).item(), torch.randn(2, 64)
+    sides = (lambda a, b: a.lerp(b, 1e-4)), (lambda a, b: a * decay + b * (1 - decay))
+    assert_match(opdiff.diff(*sides, *(t.clone() for t in tensors)))

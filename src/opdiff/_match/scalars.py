@@ -61,6 +61,12 @@ def after_reads(links: Links, side: Side) -> set[float]:
     return {number for _, number in own if number in read or not is_round(number)} - known
 
 
+def has_float32_factor(links: Links) -> bool:
+    """Whether a scalar near 1, such as a decay, was held in float32."""
+    numbers = (x for graph in links.graphs.values() for _, x in _floats(graph))
+    return any(0.5 < x < 2 and float(np.float32(x)) == x and not is_round(x) for x in numbers)
+
+
 def _floats(graph: Graph) -> list[tuple[int, float]]:
     """Each with the first op of its form."""
     ops = map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist())

@@ -33,7 +33,7 @@ from opdiff._graph.versions import on_sides
 from opdiff._match.leaves import share
 from opdiff._match.links import Links, Mark
 from opdiff._match.pairs import ValuePair
-from opdiff._match.scalars import after_reads
+from opdiff._match.scalars import after_reads, has_float32_factor
 from opdiff._ops import traits
 from opdiff._ops.numbers import is_inexact, unit
 from opdiff._thresholds import (
@@ -147,10 +147,12 @@ class Twins:
         excess = a.apart(b) - max(bound - size * self._tolerance, 0)
         if excess <= size * SAME_CALL:
             return True
+        if excess <= size * unit(torch.float32) and has_float32_factor(self._links):
+            return True
         changes = (min(a.apart(given), b.apart(given)) for given in self._data(values[1].shape))
         change = min(changes, default=math.inf)
-        # If one side returns its input as it is, the other's may be a round trip.
-        return change <= size * ZERO or excess <= change * SAME_CHANGE
+        # If one side gives its input back, as in normalising it again, that is no step.
+        return change <= size * 2 * unit(torch.float32) or excess <= change * SAME_CHANGE
 
     def _data(self, shape: tuple[int, ...]) -> list[Fingerprint]:
         """Of the tensors of that shape that the twins start from."""
