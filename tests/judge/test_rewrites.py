@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import sketch_support
 import torch
 from faults import planted, scaled
 from support import assert_match, blamed, compare_runs, line_of, trace_on
@@ -197,3 +198,37 @@ def test_twins_start_from_the_same_weights_although_their_ops_are_misaligned():
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
     diff = opdiff.Comparison(candidate="cpu+bf16").diff
     assert_match(diff(reference, candidate, layers, torch.randn(4, 8)))
+
+
+def sketched(*programs):
+    return opdiff.compare(*(sketch_support.record("sketch", program) for program in programs))
+
+
+def test_sketches_do_not_vouch_for_any_gap_after_a_factorisation():
+    torch.manual_seed(3)
+    weight = torch.randn(5, 4, requires_grad=True)
+
+    def spectral():
+        return weight / torch.linalg.matrix_norm(weight, 2)
+
+    def by_eigenvalues():
+        return weight / torch.linalg.eigvalsh(weight.T @ weight)[-1].sqrt()
+
+    assert_match(sketched(spectral, by_eigenvalues))
+    assert sketched(spectral, lambda: weight / weight.norm()).verdict == "inconclusive"
+
+
+def test_sketches_of_a_cell_by_hand_match():
+    torch.manual_seed(3)
+    gru, steps = nn.GRU(3, 4), torch.randn(4, 2, 3, requires_grad=True)
+
+    def by_hand():
+        state = steps.new_zeros(2, 4)
+        for x in steps:
+            a, b, c = F.linear(x, gru.weight_ih_l0, gru.bias_ih_l0).chunk(3, 1)
+            d, e, f = F.linear(state, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, 1)
+            update, new = (b + e).sigmoid(), (c + (a + d).sigmoid() * f).tanh()
+            state = new.lerp(state, update)
+        opdiff.result("state", state)
+
+    assert_match(sketched(lambda: opdiff.result("state", gru(steps)[1][0]), by_hand))

@@ -18,7 +18,15 @@ from opdiff._match.links import Links
 from opdiff._match.pairs import Pair, ValuePair
 from opdiff._ops import sensitivity, traits
 from opdiff._ops.numbers import is_inexact, unit
-from opdiff._thresholds import AMPLIFICATION, FALL, FALL_IN_A_SUM, RELATED, RUINED
+from opdiff._thresholds import (
+    AMPLIFICATION,
+    FALL,
+    FALL_IN_A_SUM,
+    NOTICEABLE,
+    RELATED,
+    RUINED,
+    SAME_PROGRAM,
+)
 from opdiff._trace import Op, Value
 from opdiff._trace.model import GRAPH_OUTPUTS
 from opdiff._trace.schema import NONE
@@ -51,8 +59,13 @@ class Estimator:
             self._note_nearness(side, op, 0.2)
 
     def note_open(self, pair: Pair) -> None:
+        """A rewrite whose gap is only float32's rounding has no difference to undo."""
+        rounding = max((unit(value.dtype) for _, value in pair.outputs), default=0.0)
+        is_fair = rounding <= SAME_PROGRAM and pair.gap <= margin(rounding) * rounding
+        is_fair &= not self._links.marks["candidate"][pair.candidate.index]
+        level = pair.gap if pair.gap and not is_fair else self._level(inputs_of(*pair.sides))
         for side, op in pair.sides:
-            self._levels[side][op.index] = pair.gap or self._level(inputs_of(*pair.sides))
+            self._levels[side][op.index] = level
             self.errors.predict(side, op, grows=False)
 
     def note_linked(self, pair: Pair) -> None:
@@ -108,6 +121,11 @@ class Estimator:
         if is_explained := bool(allowed) and apart.relative <= bound:
             self.bounds.append(bound)
         return is_explained
+
+    def is_excused_blindly(self, values: ValuePair, gap: float) -> bool:
+        """Whether float32 values are far apart, and only an op without a bound accounts for it."""
+        is_far = gap > NOTICEABLE and all(0 < unit(v.dtype) <= SAME_PROGRAM for v in values)
+        return is_far and any(self.errors.of(*each) == math.inf for each in on_sides(values))
 
     def _level(self, inputs: Inputs) -> float:
         levels = (self._levels[s][v.writer] for s, v in inputs if v.writer is not None)

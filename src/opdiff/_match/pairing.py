@@ -25,6 +25,8 @@ from opdiff._ops.numbers import is_inexact
 from opdiff._trace.model import NAMED
 from opdiff._trace.schema import BESIDE_NAMES
 
+_UNBOUNDED = "it is far from the other side's, and only full traces can show if that is rounding"
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -61,7 +63,11 @@ def pair_results(
     scales = {r.value: r.scale for own in pool.left.values() for r in own if r.scale != 1}
     recorded = Recorded(links, scales, tolerance, estimator)
     if tolerance.is_given or estimator:
-        return _by_values(pool, recorded, tolerance, unknown)
+        found = _by_values(pool, recorded, tolerance, unknown)
+        for pair in (pair for pair in found.pairs if pair.proof == "values"):
+            if estimator and estimator.is_excused_blindly(pair.values, pair.gap):
+                found.unknown.append(("candidate", pair.result, _UNBOUNDED))
+        return found
     if not all(pool.left.values()):  # twins could then only show that an aside is no news
         only_links = _OnlyLinks(links, scales, tolerance, None)
         quick = _by_values(pool.copy(), only_links, tolerance, unknown)
