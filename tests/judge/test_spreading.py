@@ -1,10 +1,12 @@
 """Workers, torchrun, an accelerator and `--first`."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -66,6 +68,20 @@ def test_tasks_run_in_other_processes_and_a_killed_one_loses_none():
         return task
 
     assert list(Local(2).map(work, [1] * 8)) == list(range(8))
+
+
+@linux
+def test_workers_drop_their_tasks_when_no_more_answers_are_wanted():
+    def work(number):
+        if number:
+            threading.Event().wait(30)
+            Path("finished").touch()
+
+    others = set(multiprocessing.active_children())
+    answers = Local(2).map(work, [1] * 6)
+    next(answers)
+    answers.close()
+    assert set(multiprocessing.active_children()) <= others and not Path("finished").exists()
 
 
 @linux

@@ -31,6 +31,12 @@ def test_near_the_limit_a_trace_goes_on_as_sketches():
     assert "holds only sketches from there on" in " ".join(str(report).split())
 
 
+def test_check_does_not_vouch_for_ops_after_the_fall_back():
+    report = opdiff.check(limited(fault=planted("gelu", scaled(1e-2), call=5)))
+    assert report.verdict == "inconclusive"
+    assert "Not checked (sketched)" in report.to_dict()["doubts"][0]
+
+
 @pytest.mark.parametrize(("call", "step"), [(0, 0), (5, 2)])
 def test_a_fault_is_found_before_and_after_the_fall_back(call, step):
     candidate = limited(fault=planted("gelu", scaled(1e-2), call=call))

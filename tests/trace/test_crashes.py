@@ -50,6 +50,19 @@ def test_kill_9_keeps_every_finished_step_and_a_forked_child_harms_nothing():
     assert (killed.read_bytes(), killed.stat().st_mtime_ns) == before
 
 
+def test_a_recording_that_is_never_ended_ends_with_the_program_and_costs_it_no_output():
+    done = run_script("""
+        import opdiff, torch
+
+        opdiff.record("open.h5").__enter__()
+        log = open("log.txt", "w")
+        log.write(str(torch.ones(1 << 20).shape[0]))
+    """)
+    assert (done.returncode, done.stderr, Path("log.txt").read_text()) == (0, "", "1048576")
+    with opdiff.open("open.h5") as trace:
+        assert (totals(trace), trace.ended_early) == ([(0, 1 << 20)], None)
+
+
 def test_a_running_trace_can_be_read_and_is_not_changed_by_it():
     with recorded() as run:
         torch.ones(2)
@@ -139,7 +152,8 @@ def test_an_interrupt_while_an_op_is_stored_keeps_every_finished_step():
             raise KeyboardInterrupt
 
     x = torch.ones(1).as_subclass(Interrupting)
-    with pytest.raises(KeyboardInterrupt), recorded() as run:
+    stopped = pytest.warns(RuntimeWarning, match="stopped recording: KeyboardInterrupt")
+    with stopped, pytest.raises(KeyboardInterrupt), recorded() as run:
         torch.ones(2)
         run.step()
         x.neg()

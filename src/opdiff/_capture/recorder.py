@@ -363,11 +363,12 @@ class Recorder:
         """A failure may leave half a record, so the trace stops at its last whole block."""
         self.is_open = False
         self._writer.abandon()
-        if not isinstance(error, OSError):
-            self.failure = f"{type(error).__name__} was raised while an op was being stored"
-            raise error
-        self.failure = error.strerror or str(error)
+        self.failure = f"{type(error).__name__} was raised while an op was being stored"
+        if isinstance(error, OSError):
+            self.failure = error.strerror or str(error)
         warn(f"opdiff stopped recording: {self.failure}. The finished steps are readable.")
+        if not isinstance(error, OSError):
+            raise error
 
     def _begin(
         self,

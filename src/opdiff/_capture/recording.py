@@ -1,7 +1,9 @@
 """The public context manager."""
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -116,6 +118,13 @@ def _describe(error: BaseException | None) -> str | None:
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return None
     return f"it raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+
+
+@atexit.register
+def _end_with_the_program() -> None:
+    """An open recording holds the program's variables, so its files would never be flushed."""
+    if Recording._active:
+        Recording._active.__exit__(None, getattr(sys, "last_value", None), None)
 
 
 def _leave_the_trace_to_the_parent() -> None:

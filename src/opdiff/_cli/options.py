@@ -106,7 +106,9 @@ First = Annotated[
 Workers = Annotated[
     int | None,
     Option(
-        metavar="N", min=1, help="Processes that check ops. Default: one a core, on large traces."
+        metavar="N",
+        min=1,
+        help="Processes that check ops. Default: torch's thread count, on large traces.",
     ),
 ]
 JudgeOn = Annotated[

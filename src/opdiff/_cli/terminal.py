@@ -66,17 +66,19 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task, shown, due = bar.add_task(""), "", 0.0
+    shown, due = "", 0.0
 
     def advance(stage: str, done: int, total: int) -> None:
         """Each stage has its own pace, and so its own estimate of the time left."""
         nonlocal shown, due
         if stage != shown:
+            for task in bar.task_ids:
+                bar.remove_task(task)
+            bar.add_task(shown := stage, completed=done, total=total)
             bar.start()
-            bar.reset(task, description=(shown := stage), completed=done, total=total)
         elif (now := time.monotonic()) > due:
             due = now + _PAUSE
-            bar.update(task, completed=done, total=total)
+            bar.update(bar.task_ids[0], completed=done, total=total)
 
     try:
         yield advance

@@ -28,7 +28,6 @@ from opdiff._graph.graph import UNINITIALISED, Graph
 from opdiff._graph.results import NO_NUMBERS
 from opdiff._trace import Op, Trace
 from opdiff._trace.schema import ALIAS, FOLLOWED, KINDS, NONE, ONLY_STATISTICS
-from opdiff._trace.sketches import SKETCHED
 
 # Nothing can be claimed of these, whatever opdiff knew of the op.
 _BEYOND_CHECKING = (
@@ -37,7 +36,6 @@ _BEYOND_CHECKING = (
     "raised",
     "collective",
     UNINITIALISED,
-    SKETCHED,
     ONLY_STATISTICS,
 )
 
@@ -117,7 +115,8 @@ def _checker(trace: Trace, on: str | None) -> tuple[Callable[[Op], Check], str]:
             f"{target} would choose other ops, and `check` replays the recorded ones. Use a "
             "cast such as +bf16, or record the model on that target."
         )
-    return functools.partial(check_on, target, target.device()), f"On {target}, the kernel"
+    device = target.device("Take the trace to a machine that has it.")
+    return functools.partial(check_on, target, device), f"On {target}, the kernel"
 
 
 def _needs_a_check(op: Op, obstacle: str, checks: Checks) -> bool:

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -36,7 +35,8 @@ class Local:
         done, workers = 0, min(self._workers(sum(costs)), len(costs))
         if workers > 1:
             context = multiprocessing.get_context("fork")  # so they have the traces, and user's ops
-            pool = ProcessPoolExecutor(workers, context, _begin, (work, os.getpid()))
+            lifeline = os.pipe()
+            pool = ProcessPoolExecutor(workers, context, _begin, (work, *lifeline))
             try:
                 for answer in pool.map(_do, range(len(costs))):
                     done += 1
@@ -44,6 +44,8 @@ class Local:
             except (BrokenProcessPool, OSError):
                 pass  # out of memory or processes, or a crash, which will then show itself here
             finally:
+                for end in lifeline:
+                    os.close(end)
                 pool.shutdown(cancel_futures=True)
         yield from map(work, range(done, len(costs)))
 
@@ -77,22 +79,30 @@ BY_DEFAULT = Means()
 
 
 _work: list[Callable[[int], Any]] = []
+_between_tasks = threading.Lock()
 
 
-def _begin(work: Callable[[int], Any], parent: int) -> None:
+def _begin(work: Callable[[int], Any], lifeline: int, parents_end: int) -> None:
+    os.close(parents_end)
+    _between_tasks.acquire()
     _work.append(work)
     torch.set_num_threads(1)  # the parent's threads do not exist here
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for fatal in (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT):
         signal.signal(fatal, signal.SIG_DFL)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
+def _end_with(lifeline: int) -> None:
+    """Once the parent has died, or wants no more. Half an answer would hang its pool."""
+    os.read(lifeline, 1)
+    _between_tasks.acquire(timeout=5)
     os._exit(1)
 
 
 def _do(task: int) -> Any:
-    return _work[-1](task)
+    _between_tasks.release()
+    try:
+        return _work[-1](task)
+    finally:
+        _between_tasks.acquire()

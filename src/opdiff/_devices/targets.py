@@ -23,6 +23,10 @@ _CASTS = {
 _AUTOCASTS = {"autocast-fp16": torch.float16, "autocast-bf16": torch.bfloat16}
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
+_RECORD_THERE = (
+    "Record that side where it is, with `opdiff record --target`, and compare the traces."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -59,7 +63,7 @@ class Target:
         if self.backend and self.backend not in known:
             raise unknown("modifier", self.backend, str(self), (*MODIFIERS, *COMPILERS, *known))
 
-    def device(self) -> torch.device:
+    def device(self, otherwise: str = _RECORD_THERE) -> torch.device:
         """The device, which must be present. The user's code may have registered it."""
         kind = self.device_name.partition(":")[0]
         if kind in GRAPH_DEVICES:
@@ -73,10 +77,7 @@ class Target:
         count = backend.device_count() if backend and backend.is_available() else 0
         if count <= int(self.device_name.partition(":")[2] or 0):
             has = f"this machine has {count}" if count else f"torch {torch.__version__} finds none"
-            raise OpdiffError(
-                f"The device {self.device_name} is not available: {has}. Record that side where "
-                "it is, with `opdiff record --target`, and compare the traces."
-            )
+            raise OpdiffError(f"The device {self.device_name} is not available: {has}. {otherwise}")
         return torch.device(self.device_name)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:

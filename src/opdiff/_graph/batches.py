@@ -40,9 +40,17 @@ def batches_of(traces: Sequence[Trace], columns: Sequence[Table]) -> list[Batch]
         shared, own_size = (max(sizes) for sizes in zip(*map(_sizes, ops), strict=True))
         count = max(min(max(shared, _IN_CACHE), _MOST) // own_size, 1)
         for rows in np.array_split(order[start:stop], -((start - stop) // count)):
-            cost = _PER_BATCH + shared + len(rows) * (own_size + _PER_OP)
+            cost = _PER_BATCH + shared + len(rows) * (own_size + _PER_OP + max(map(_scores, ops)))
             found.append(Batch(rows, cost * len(ops)))
     return sorted(found, key=lambda batch: batch.rows[0])
+
+
+def _scores(op: Op) -> int:
+    """About how many attention forms, which are in none of its tensors."""
+    query = op.values_of("query") if "attention" in op.name else ()
+    return sum(
+        v.numel * max(v.shape[-3:-1], default=0) // v.shape[-1] for v in query if v.numel > 1
+    )
 
 
 def _sizes(op: Op) -> tuple[int, int]:

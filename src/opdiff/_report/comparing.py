@@ -36,7 +36,7 @@ def means_of(workers: int | None, judge_on: str | None, first: bool = False) -> 
     target = None if judge_on is None else parse_target(judge_on)
     if target and target.modifiers:
         raise OpdiffError(f"Judging is in float64, so give a plain device, not {target}.")
-    if target is None or (device := target.device()).type == "cpu":
+    if target is None or (device := target.device("By default, the CPU judges.")).type == "cpu":
         return Means(Local(workers), first=first)
     if (workers or 1) > 1:
         raise OpdiffError(f"Forked workers cannot use {device}. Spread the work with torchrun.")

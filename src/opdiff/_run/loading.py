@@ -68,12 +68,9 @@ class Function:
     def resolve(self) -> Callable[[], Any]:
         module = load(self.file)
         if not callable(function := getattr(module, self.name, None)):
-            own = [
-                name
-                for name, member in vars(module).items()
-                if type(member).__name__ == "function" and member.__module__ == module.__name__
-            ]
-            raise no_function(self.file, self.name, own)
+            every = {name: f for name, f in vars(module).items() if type(f).__name__ == "function"}
+            own = [name for name, f in every.items() if f.__module__ == module.__name__]
+            raise no_function(self.file, self.name, own or every)
         return function  # type: ignore[no-any-return]
 
 
