@@ -358,3 +358,16 @@ def test_the_command_refuses_bad_input_before_it_records(capfd, monkeypatch, arg
     Path("m.py").write_text(SCRIPT)
     done = call_cli(capfd, monkeypatch, "diff", *args)
     assert done.returncode == 2 and message in " ".join(done.stderr.split())
+
+
+def test_an_autocast_target_does_not_train_on_stale_weights():
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(X).square().mean().backward()
+            optimizer.step()
+        return model
+
+    comparison = opdiff.Comparison(candidate="cpu+autocast-bf16")
+    assert_match(comparison.diff(train, train, nn.Linear(8, 8)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opdiff._devices.backend import GRAPH_DEVICES
 from opdiff._devices.spelling import COMPILERS, DEVICES, MODIFIERS, unknown, words_of
@@ -80,10 +81,15 @@ class Target:
             raise OpdiffError(f"The device {self.device_name} is not available: {has}. {otherwise}")
         return torch.device(self.device_name)
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.autocast_dtype is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device().type, self.autocast_dtype)
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """It may span a training loop, where its cache would keep the first step's weights."""
+        with contextlib.ExitStack() as stack:
+            if self.autocast_dtype is not None:
+                hook = register_optimizer_step_post_hook(lambda *_: torch.clear_autocast_cache())
+                stack.callback(hook.remove)
+                stack.enter_context(torch.autocast(self.device().type, self.autocast_dtype))
+            yield
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
