@@ -135,3 +135,9 @@ def test_a_decay_may_be_held_in_float32():
     decay, tensors = torch.tensor(0.9999).item(), torch.randn(2, 64)
     sides = (lambda a, b: a.lerp(b, 1e-4)), (lambda a, b: a * decay + b * (1 - decay))
     assert_match(opdiff.diff(*sides, *(t.clone() for t in tensors)))
+
+
+def test_a_second_is_not_hidden_by_the_epoch():
+    times = 1.7e9 + torch.arange(20.0).double()
+    assert_match(opdiff.diff(lambda t: t + 60, lambda t: t + 30 + 30, times))
+    assert opdiff.diff(lambda t: t + 60, lambda t: t + 30 + 31, times).verdict == "diverged"

@@ -152,7 +152,8 @@ class Twins:
         changes = (min(a.apart(given), b.apart(given)) for given in self._data(values[1].shape))
         change = min(changes, default=math.inf)
         # If one side gives its input back, as in normalising it again, that is no step.
-        return change <= size * 2 * unit(torch.float32) or excess <= change * SAME_CHANGE
+        rounding = min(max(unit(value.dtype) for value in values), unit(torch.float32))
+        return change <= size * max(2 * rounding, ZERO) or excess <= change * SAME_CHANGE
 
     def _data(self, shape: tuple[int, ...]) -> list[Fingerprint]:
         """Of the tensors of that shape that the twins start from."""
