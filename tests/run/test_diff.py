@@ -152,8 +152,17 @@ def test_numbers_that_python_made_are_compared_too():
 
 
 def test_what_cannot_be_compared_is_said():
-    report = opdiff.diff(lambda: (X.sin(), {1}), lambda: (X.sin(), {1}))
-    assert "`return[1]` is a set with no tensor in it" in words(report)
+    report = opdiff.diff(lambda: (X.sin(), object()), lambda: (X.sin(), object()))
+    assert "object with no tensor in it" in words(report)
+
+
+@pytest.mark.parametrize(
+    ("own", "same", "other"),
+    [({0, 8}, {8, 0}, {0, 9}), ({"a", "b"}, frozenset("ba"), {"a"}), (b"ab", b"ab", b"ac")],
+)
+def test_sets_and_bytes_are_results(own, same, other):
+    opdiff.assert_same(lambda: (X + X, own), lambda: (X * 2, same))
+    assert opdiff.diff(lambda: (X + X, own), lambda: (X * 2, other)).verdict == "diverged"
 
 
 def test_empty_results_and_a_reference_in_numpy_match():

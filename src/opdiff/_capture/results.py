@@ -1,7 +1,7 @@
 """`opdiff.result`."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,12 @@ def result(name: str, tensors: Any) -> None:
 
 
 def _tensors_of(name: str, leaf: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(leaf, Set) and all(isinstance(each, numbers.Real) for each in leaf):
+        leaf = np.array(sorted(leaf))
+    elif isinstance(leaf, Set) and all(isinstance(each, str) for each in leaf):
+        leaf = "\n".join(sorted(map(repr, leaf)))
+    if isinstance(leaf, bytes | bytearray):
+        leaf = np.frombuffer(leaf, np.uint8)
     if isinstance(leaf, str):
         leaf = np.frombuffer(leaf.encode(errors="surrogatepass"), np.uint8)
     is_numeric = isinstance(leaf, numbers.Number | np.ndarray | np.generic)
