@@ -248,3 +248,16 @@ def test_a_fair_slice_of_the_first_call_is_not_blamed_for_a_later_call():
         lambda model, state: model(TOKENS, state)[0], in_pieces, Running(), draw(8)
     )
     assert named(report)[0] == "hidden", report
+
+
+def test_a_mask_that_lets_padding_in_is_the_origin_rather_than_what_it_lets_in():
+    import transformers
+    from pairs import padded
+
+    config = transformers.GPT2Config(n_layer=1, vocab_size=5000)
+    model = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
+    rows = [torch.randint(1000, 5000, (length,)) for length in (10, 13, 31)]
+    report = opdiff.diff(
+        lambda: padded.reference(model, rows), lambda: padded.candidate(model, rows, "mask")
+    )
+    assert report.culprit.origin.source.code.endswith("# bug: mask"), report

@@ -65,6 +65,10 @@ def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) 
     if not operands:
         return
     wrong, every = operands.wrong, operands.open
+    if (
+        "lets_in" in finding.details
+    ):  # by a mask, which makes the operands that it admits look wrong
+        every = list(dict.fromkeys([*every, *operands.odd]))
     suspects = wrong or operands.odd
     # A backward op has its forward op's line, which says nothing of the gradient that it is given.
     unmade = operands.odd if op.phase == "backward" else operands.unmade

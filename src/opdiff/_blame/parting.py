@@ -125,7 +125,7 @@ def _first_source(links: Links, parting: Parting, first: Finding) -> Finding:
     if entry := _entry(links, parting, side, op, rival):
         message = f"It lets in numbers that the {other(side)} has no use for, such as padding's."
         op = entry
-    found = Finding.at(op, side, "structure", message)
+    found = Finding.at(op, side, "structure", message, details={"lets_in": True} if entry else {})
     found = (called_otherwise(rival, op, None) if rival else None) or found
     return dataclasses.replace(found, counterpart=Place.of(rival, other(side)) if rival else None)
 
