@@ -118,4 +118,5 @@ def test_a_fault_at_token_20_of_distilgpt2_is_named_with_its_token(follows):
     assert blamed(report) == ("aten.tanh", "kernel")
     assert (report.culprit.call, report.culprit.module) == (20, "transformer.h.0.mlp.act")
     assert "call 20 of the model" in str(report)
-    assert not follows or len(report.findings) == 1, report
+    # In one call the logits' common offset is near zero, and rounding leaves them over 25% apart.
+    assert not follows or {each.cause for each in report.findings[1:]} <= {"precision"}, report

@@ -11,7 +11,7 @@ from support import ROOT, assert_match, command, trace_on
 from torch import nn
 
 import opdiff
-from opdiff._run import pair
+from opdiff._run import pair, sending
 
 CASES = ROOT / "tests" / "cases"
 
@@ -154,3 +154,12 @@ def test_confirmation_for_each_cause(in_process, ways, gone):
 
     report = opdiff.run(build, "cpu+fp64", "cpu", backward=True, confirm=True, keep="kept")
     assert (report.culprit.cause, report.confirmation.gone) == (ways[0], gone), report
+
+
+def test_code_that_fx_generated_here_does_not_stand_for_the_workers_own(monkeypatch):
+    name = torch.fx.symbolic_trace(nn.ReLU()).forward.__code__.co_filename
+    assert linecache.getlines(name)
+    message = sending.pack(None, None)
+    monkeypatch.setattr(linecache, "cache", {})
+    sending.unpack(message)
+    assert name not in linecache.cache

@@ -47,6 +47,8 @@ def pack(job: object, function: object) -> bytes:
             cloudpickle.unregister_pickle_by_value(by_value)
     # A notebook's cells have no file, and so no time of modification.
     cells = {name: e for name, e in linecache.cache.items() if len(e) == 4 and e[1] is None}
+    # FX numbers the code that it generates from 0 in each process.
+    cells = {name: e for name, e in cells.items() if not name.startswith("<eval_with_key>")}
     return pickle.dumps((sys.path, cells, payload.getvalue()))
 
 
