@@ -65,9 +65,8 @@ def _origins(links: Links, finding: Finding, op: Op, operands: Operands | None) 
     if not operands:
         return
     wrong, every = operands.wrong, operands.open
-    if (
-        "lets_in" in finding.details
-    ):  # by a mask, which makes the operands that it admits look wrong
+    # A mask that lets numbers in makes the operands that hold them look wrong.
+    if "lets_in" in finding.details:
         every = list(dict.fromkeys([*every, *operands.odd]))
     suspects = wrong or operands.odd
     # A backward op has its forward op's line, which says nothing of the gradient that it is given.
@@ -159,7 +158,7 @@ def _written_backward(side: Side, op: Op) -> Iterator[Origin]:
 
 
 def _scalars_of(graph: Graph) -> set[float]:
-    ops = map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist())
+    ops = graph.first_of_each_form()
     arguments = (x for op in ops for x in traits.scalar_arguments(op).values())
     return {x for x in arguments if type(x) in (int, float)}
 

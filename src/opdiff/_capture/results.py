@@ -51,10 +51,10 @@ def _tensors_of(name: str, leaf: Any) -> Iterator[tuple[str, torch.Tensor]]:
         leaf = np.array(sorted(leaf))
     elif isinstance(leaf, Set) and all(isinstance(each, str) for each in leaf):
         leaf = "\n".join(sorted(map(repr, leaf)))
+    if isinstance(leaf, str):
+        leaf = leaf.encode(errors="surrogatepass")
     if isinstance(leaf, bytes | bytearray):
         leaf = np.frombuffer(leaf, np.uint8)
-    if isinstance(leaf, str):
-        leaf = np.frombuffer(leaf.encode(errors="surrogatepass"), np.uint8)
     is_numeric = isinstance(leaf, numbers.Number | np.ndarray | np.generic)
     if isinstance(leaf, torch.Tensor):
         yield name, leaf

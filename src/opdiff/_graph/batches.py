@@ -39,14 +39,15 @@ def batches_of(traces: Sequence[Trace], columns: Sequence[Table]) -> list[Batch]
         ops = [trace[at] for trace, at in zip(traces, firsts, strict=True) if at != NONE]
         shared, own_size = (max(sizes) for sizes in zip(*map(_sizes, ops), strict=True))
         count = max(min(max(shared, _IN_CACHE), _MOST) // own_size, 1)
+        each = own_size + _PER_OP + max(map(_scores, ops))
         for rows in np.array_split(order[start:stop], -((start - stop) // count)):
-            cost = _PER_BATCH + shared + len(rows) * (own_size + _PER_OP + max(map(_scores, ops)))
+            cost = _PER_BATCH + shared + len(rows) * each
             found.append(Batch(rows, cost * len(ops)))
     return sorted(found, key=lambda batch: batch.rows[0])
 
 
 def _scores(op: Op) -> int:
-    """About how many attention forms, which are in none of its tensors."""
+    """Roughly how many scores an attention op computes. None of its tensors holds them."""
     query = op.values_of("query") if "attention" in op.name else ()
     return sum(
         v.numel * max(v.shape[-3:-1], default=0) // v.shape[-1] for v in query if v.numel > 1

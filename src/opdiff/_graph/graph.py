@@ -168,6 +168,9 @@ class Graph:
         trace = self.trace
         return trace.columns.by_form(lambda at: traits.ROLES.index(traits.role(trace[at])), np.int8)
 
+    def first_of_each_form(self) -> Iterable[Op]:
+        return map(self.trace.__getitem__, np.unique(self.trace.columns.forms).tolist())
+
     def have_role(self, *roles: traits.Role) -> Table:
         return np.isin(self.roles, [traits.ROLES.index(role) for role in roles])
 

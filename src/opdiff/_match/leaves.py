@@ -254,8 +254,7 @@ def _is_typed_in(sample: Tensor) -> bool:
 def _computed_like(leaf: Value, graph: Graph, start: Start) -> Iterator[Tensor]:
     """What the other side's twin computes, that a table which one side brought may stand for."""
     rounding = 2 * working_unit(leaf.dtype)
-    forms = np.unique(graph.trace.columns.forms).tolist() if leaf.fills_storage else []
-    for op in map(graph.trace.__getitem__, forms):
+    for op in graph.first_of_each_form() if leaf.fills_storage else ():
         scalars = traits.scalar_arguments(op).values() if leaf.numel == 1 else ()
         found = [torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float]
         limit = rounding

@@ -69,7 +69,7 @@ def has_float32_factor(links: Links) -> bool:
 
 def _floats(graph: Graph) -> list[tuple[int, float]]:
     """Each with the first op of its form."""
-    ops = map(graph.trace.__getitem__, np.unique(graph.trace.columns.forms).tolist())
+    ops = graph.first_of_each_form()
     return [(op.index, x) for op in ops for x in op.arguments.values() if type(x) is float]
 
 

@@ -147,13 +147,17 @@ class Twins:
         excess = a.apart(b) - max(bound - size * self._tolerance, 0)
         if excess <= size * SAME_CALL:
             return True
-        if excess <= size * unit(torch.float32) and has_float32_factor(self._links):
+        if excess <= size * unit(torch.float32) and self._has_float32_factor:
             return True
         changes = (min(a.apart(given), b.apart(given)) for given in self._data(values[1].shape))
         change = min(changes, default=math.inf)
         # If one side gives its input back, as in normalising it again, that is no step.
         rounding = min(max(unit(value.dtype) for value in values), unit(torch.float32))
         return change <= size * max(2 * rounding, ZERO) or excess <= change * SAME_CHANGE
+
+    @functools.cached_property
+    def _has_float32_factor(self) -> bool:
+        return has_float32_factor(self._links)
 
     def _data(self, shape: tuple[int, ...]) -> list[Fingerprint]:
         """Of the tensors of that shape that the twins start from."""
