@@ -178,6 +178,34 @@ def test_a_table_whose_small_elements_differ_is_another_table():
         diverges(compare(lambda: (x * ready).sin(), lambda b=base: (x * rates(b).bfloat16()).sin()))
 
 
+@pytest.mark.parametrize(
+    "history",
+    [(torch.float32,), (torch.float64,), (torch.float32, torch.float16), (torch.bfloat16,)],
+    ids=["cast", "from float64", "saved in float16", "computed in bfloat16"],
+)
+def test_a_table_one_bit_of_bfloat16_from_the_one_brought_is_another_table(history):
+    def rates(base, dtype):
+        return 1 / base ** (torch.arange(0, 16, 2).to(dtype) / 16)
+
+    ready, x = rates(10_000, history[0]).to(history[-1]).bfloat16(), X[:, :8].bfloat16()
+
+    def against(base):
+        return compare(
+            lambda: (x * ready).sin(), lambda: (x * rates(base, history[0]).bfloat16()).sin()
+        )
+
+    assert_match(against(10_000))
+    diverges(against(9_900))
+
+
+def test_a_long_table_keeps_the_error_of_its_float32_angles():
+    def table():
+        return torch.outer(torch.arange(4096.0), 10_000 ** (-torch.arange(8) / 8)).cos()
+
+    ready, x = table().half().bfloat16(), X[:1, :8].bfloat16()
+    assert_match(compare(lambda: (x * ready).tanh(), lambda: (x * table().bfloat16()).tanh()))
+
+
 def test_a_rewrite_far_below_one_rounding_of_bfloat16_is_found():
     x = (X @ W).bfloat16()
 

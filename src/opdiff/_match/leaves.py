@@ -147,9 +147,10 @@ class Leaves:
         for side, start in starts.items():
             start.loose -= differing[side]
             for leaf in [rest[side][version] for version in start.loose]:
-                for exact in _computed_like(leaf, self._graphs[other(side)], starts[other(side)]):
+                tables = _computed_like(leaf, self._graphs[other(side)], starts[other(side)])
+                for exact, recorded in tables:
                     start.loose.discard(leaf.version)  # if none rounds to it, it is another table
-                    if _rounds_to(exact, leaf):
+                    if _rounds_to(exact, leaf) or _rounds_to(recorded, leaf):
                         layout = Layout(torch.float64, leaf.shape, exact.stride(), leaf.device)
                         start.borrowed[leaf.version] = leaf, held_in(exact.view(-1), leaf, layout)
                         break
@@ -251,12 +252,13 @@ def _is_typed_in(sample: Tensor) -> bool:
     return bool((numbers * 4 == (numbers * 4).round()).all() and numbers.abs().max() <= 32)
 
 
-def _computed_like(leaf: Value, graph: Graph, start: Start) -> Iterator[Tensor]:
-    """What the other side's twin computes, that a table which one side brought may stand for."""
+def _computed_like(leaf: Value, graph: Graph, start: Start) -> Iterator[tuple[Tensor, Tensor]]:
+    """What a table that one side brought may stand for, in the other's twin and in its run."""
     rounding = 2 * working_unit(leaf.dtype)
     for op in graph.first_of_each_form() if leaf.fills_storage else ():
         scalars = traits.scalar_arguments(op).values() if leaf.numel == 1 else ()
-        found = [torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float]
+        numbers = (torch.tensor(x, dtype=torch.float64) for x in scalars if type(x) is float)
+        found = [(number, number) for number in numbers]
         limit = rounding
         for value in op.output_values[:1] if op.phase == "forward" else ():
             is_fit = value.numel == leaf.numel and value.dtype.is_floating_point
@@ -266,9 +268,11 @@ def _computed_like(leaf: Value, graph: Graph, start: Start) -> Iterator[Tensor]:
             if leaf.numel > 1 and route and _needs_no_data(graph, route):
                 limit = RELATED
             if apart <= limit + 2 * unit(value.dtype):
-                found += Twin(graph, start).values(route, [value])
-        exact = (tensor.double().reshape(leaf.shape).contiguous() for tensor in found)
-        yield from (tensor for tensor in exact if gap(leaf.peek(), tensor) <= limit)
+                found.append((Twin(graph, start).values(route, [value])[0], value.peek()))
+        for both in found:
+            exact, recorded = (tensor.double().reshape(leaf.shape).contiguous() for tensor in both)
+            if gap(leaf.peek(), exact) <= limit:
+                yield exact, recorded
 
 
 def _needs_no_data(graph: Graph, route: list[int]) -> bool:
@@ -276,8 +280,12 @@ def _needs_no_data(graph: Graph, route: list[int]) -> bool:
     return not any(value.writer is None and is_inexact(value.dtype) for value in inputs)
 
 
-def _rounds_to(exact: Tensor, leaf: Value) -> bool:
-    """Element by element, if it may have been computed in float32 on the way."""
-    largest = float(exact.nan_to_num(0, 0, 0).abs().max())
-    rtol, atol = 2 * working_unit(leaf.dtype), working_unit(torch.float32) * largest
-    return torch.allclose(leaf.peek().double(), exact, rtol, atol, equal_nan=True)
+def _rounds_to(table: Tensor, leaf: Value) -> bool:
+    """By one cast, of a table that was computed in float32 and perhaps saved in float16."""
+    size, brought = table.nan_to_num(0, 0, 0).abs(), leaf.peek()
+    slack = working_unit(torch.float32) * (2 * size + size.max())
+    if leaf.dtype == torch.bfloat16:
+        slack += unit(torch.float16) * size
+    low, high = ((table + sign * slack).to(leaf.dtype).double() for sign in (-1, 1))
+    is_between = (low <= brought.double()) & (brought.double() <= high)
+    return bool((is_between | (table.isnan() & brought.isnan())).all())
