@@ -380,3 +380,21 @@ def test_an_autocast_target_does_not_train_on_stale_weights():
 
     comparison = opdiff.Comparison(candidate="cpu+autocast-bf16")
     assert_match(comparison.diff(train, train, nn.Linear(8, 8)))
+
+
+@pytest.mark.parametrize("port_is_candidate", [True, False])
+def test_a_port_that_only_lacks_gradients_has_no_forward_op_blamed(port_is_candidate):
+    torch.manual_seed(0)
+    cell, head = nn.GRUCell(8, 8), nn.Linear(8, 2)
+
+    def port(x):
+        reset, update, new = F.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, 1)
+        from_state = F.linear(x, cell.weight_hh, cell.bias_hh).chunk(3, 1)
+        new = (new + (reset + from_state[0]).sigmoid() * from_state[2]).tanh()
+        update = (update + from_state[1]).sigmoid()
+        return head(((1 - update) * new + update * x).detach())
+
+    sides = (lambda x: head(cell(x, x)), port)[:: 1 if port_is_candidate else -1]
+    culprit = culprit_of(opdiff.Comparison(backward=True).diff(*sides, X))
+    assert (culprit.phase, len(culprit.details.get("parameters", ()))) == ("backward", 4)
+    assert "detach()" in culprit.message

@@ -66,6 +66,9 @@ class Rules:
         )
         lone = [m for m in pairing.mismatches if _is_lone_gradient(m) and not is_forward]
         self._lone_gradients = {(side, value.writer): m for m in lone for side, value in m.values}
+        # If all else agrees, the ops on the way to one side's extra gradients are not at fault.
+        sides = {side for side, _ in self._lone_gradients}
+        self._only_lacks_gradients = len(sides) == 1 and len(lone) == len(pairing.mismatches)
 
     def apply(self, progress: Callable[[int], None]) -> None:
         rows, first = self._links.rows, self._first_row()
@@ -217,8 +220,9 @@ class Rules:
         if Mark.DRAW in marks:
             earlier = None if self._departed.exists else self._structure.draws_before(pair)
             return earlier or explanations.random("candidate", op, pair.reference, pair.metrics)
-        is_first = not (has_departed or self._has_drawn) and self._structure.parts_at(pair)
-        return self._structure.at_pair(pair) if is_first else None
+        if has_departed or self._has_drawn or self._only_lacks_gradients:
+            return None
+        return self._structure.at_pair(pair) if self._structure.parts_at(pair) else None
 
     def _matters(self, pair: Pair, marks: Mark) -> bool:
         """Only what leads to a mismatch does. In a dump or a cut run, that cannot be followed."""
