@@ -29,7 +29,7 @@ _OF_A_COLLECTIVE = (
 )
 _BY_SYMPTOM = {
     "overflow": "Do this op and the next in float32 or bfloat16, or scale its input down.",
-    "underflow": "Do this op in float32 or bfloat16, or scale it up: for gradients, by GradScaler.",
+    "underflow": "Do this op in float32 or bfloat16, or train with autocast and GradScaler.",
     "collapsed values": "Keep these values in float32, or as integers, until after they are used.",
     "stalled sum": "Keep the running total in float32.",
     "flipped choice": "Compute the scores that the choice depends on in float32.",

@@ -35,7 +35,8 @@ class Script:
         if target and (target.dtype or target.channels_last):
             raise OpdiffError(
                 f"The target {target} casts a model and its inputs, which a script keeps to "
-                f"itself. Use {self.name}:FUNCTION, where FUNCTION returns (model, args)."
+                f"itself. Use {self.name}:FUNCTION, where FUNCTION returns (model, args), or "
+                "a target such as cpu+autocast-bf16."
             )
         if not self.is_module:
             if _INTERPRETER.fullmatch(Path(self.name).name):
